@@ -1,0 +1,1 @@
+"""Arguments, exit status and what a person reads."""

@@ -1,0 +1,1 @@
+"""Every decision of a run, as plain data and pure functions: no torch, I/O or clock."""

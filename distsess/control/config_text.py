@@ -1,0 +1,115 @@
+"""YAML as people write it, and `KEY=VALUE` overrides."""
+
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import yaml
+
+from distsess.errors import InputError
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+_REPLACED = {_INT, _FLOAT, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value"}
+
+
+class _Loader(yaml.SafeLoader):
+    """Numbers as in YAML 1.2: `1e-3` is one, while `2:50:2` and dates are text."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [entry for entry in entries if entry[0] not in _REPLACED]
+        for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+(_\d+)*$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    _FLOAT,
+    re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\.inf)$"),
+    list("-+.0123456789"),
+)
+_Loader.add_constructor(_INT, lambda _, node: int(node.value))
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{source}: larger than the limit of {MAX_BYTES:,} bytes")
+    try:
+        _check_limits(text, source)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line}: not valid YAML: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{source}: not UTF-8 text at position {error.position}") from None
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{source}: not valid YAML: {error}") from None
+
+
+def _check_limits(text: str | bytes, source: str) -> None:
+    """Counts values as aliases would expand them, before anything is built."""
+    values = 0
+    sizes: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, values))
+            sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_collections.pop()
+            sizes[anchor] = values - start
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_collections) > MAX_DEPTH:
+            raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels")
+        if values > MAX_VALUES:
+            raise InputError(f"{source}: more than the limit of {MAX_VALUES:,} values")
+
+
+def with_override(data: Mapping[str, Any], override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    path = key.strip().split(".")
+    if not equals or not all(path) or len(path) > MAX_DEPTH:
+        raise InputError(f"{override!r}: expected KEY=VALUE, such as cluster.workers=2")
+    result = section = dict(data)
+    for name in path[:-1]:
+        inner = section.get(name) or {}
+        if not isinstance(inner, Mapping):
+            raise InputError(f"{key}: {name} is a value, not a section")
+        section[name] = dict(inner)
+        section = section[name]
+    section[path[-1]] = parse_yaml(text, key)
+    return result
+
+
+def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """`top` laid over `base`, section by section."""
+    result = dict(base)
+    for key, value in top.items():
+        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if both else value
+    return result
+
+
+def flattened(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of `data` under their dotted keys."""
+    leaves: dict[str, Any] = {}
+    for key, value in data.items():
+        if isinstance(value, Mapping) and value:
+            leaves |= flattened(value, f"{prefix}{key}.")
+        else:
+            leaves[f"{prefix}{key}"] = value
+    return leaves

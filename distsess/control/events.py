@@ -1,0 +1,128 @@
+"""What callbacks are told, and what they may ask for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from distsess.control.result import Result, Spent
+
+Cause = Literal["plateau", "divergence", "callback"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Where the run stands. Epochs count from 1, and updates from 1 in each epoch."""
+
+    epoch: int
+    update: int
+    spent: Spent
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    """Workers are ready: at the first start, and again after each resume or resize."""
+
+    position: int
+    """Samples of this epoch that are already done."""
+    workers: int
+    device: str
+    parameters: int
+    restarts: int
+    """Starts before this one."""
+
+
+@dataclass(frozen=True)
+class Trained(Event):
+    """A summary of the updates since the last one at the same cadence."""
+
+    index: int
+    metrics: dict[str, float]
+    gradient_norm: float
+    """The mean over these updates, before clipping."""
+    updates: int
+    samples: int
+    count: float
+    """The count of the loss: tokens, for a language model."""
+    seconds: dict[str, float]
+    """Time in `data`, `step`, `validation` and `saving`."""
+    epoch_updates: int
+    """Updates in this whole epoch."""
+    updates_left: int | None
+    """Until the budget ends, if no rule stops the run sooner and nothing is rolled back."""
+
+
+@dataclass(frozen=True)
+class Validated(Event):
+    """A window's verdict. Its last reading was at this update, and each other one update before."""
+
+    index: int
+    metric: str
+    readings: list[float]
+    value: float
+    improved: bool
+    best: float
+    """The candidate's value after this verdict."""
+    misses: int
+    """Windows without improvement since the last candidate or roll-back."""
+    centre_epoch: int
+    centre_update: int
+    centre_spent_updates: int
+    metrics: dict[str, dict[str, float]]
+    """Every metric at the centre, for the validation split and each monitored one."""
+    samples: int
+    batches: int
+
+
+@dataclass(frozen=True)
+class RolledBack(Event):
+    """The run is back at the candidate, whose epoch and update these are, with a lower rate."""
+
+    cause: Cause
+    to_spent_updates: int
+    """When the candidate's weights were first reached; all training since is abandoned."""
+
+
+@dataclass(frozen=True)
+class EpochEnded(Event):
+    metrics: dict[str, float]
+    """Over the epoch's training batches; since the roll-back, if there was one."""
+
+
+@dataclass(frozen=True)
+class Committed(Event):
+    """A commit is safely stored."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """The last event, however the run ended: see `result.state`."""
+
+    result: Result
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Finish the run here, with a last verdict and the test pass."""
+
+    reason: str = "callback"
+
+
+@dataclass(frozen=True)
+class Save:
+    """Commit now."""
+
+
+@dataclass(frozen=True)
+class Anneal:
+    """Multiply the rate by `factor` (default `validation.anneal_factor`)."""
+
+    factor: float | None = None
+    roll_back: bool = False
+    """Also return to the candidate, if there is one."""
+
+
+Request = Stop | Save | Anneal
+Callback = Callable[[Event], object]

@@ -1,0 +1,64 @@
+"""What `train` returns and `status` prints."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+RunState = Literal["running", "finished", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What the run has used. A roll-back does not rewind it."""
+
+    updates: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Validation:
+    epoch: int
+    update: int
+    spent_updates: int
+    readings: list[float]
+    value: float
+    improved: bool
+
+
+@dataclass(frozen=True)
+class Rollback:
+    spent_updates: int
+    to_epoch: int
+    to_update: int
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class Candidate:
+    path: str
+    epoch: int
+    update: int
+    value: float | None
+
+
+@dataclass(frozen=True)
+class Tracking:
+    uri: str
+    run_id: str | None
+
+
+@dataclass(frozen=True)
+class Result:
+    state: RunState
+    reason: str | None
+    spent: Spent
+    learning_rate: float
+    validations: list[Validation]
+    rollbacks: list[Rollback]
+    candidate: Candidate | None
+    test: dict[str, float] | None
+    weights_sha256: str | None
+    tracking: Tracking | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

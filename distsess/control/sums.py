@@ -1,0 +1,41 @@
+"""Sums with their counts: the only form in which a loss or a metric travels."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Sum:
+    """A total over `count` things, such as samples or tokens. Each is a number or 0-d tensor."""
+
+    total: Any
+    count: Any
+
+    @property
+    def mean(self) -> float:
+        return float(self.total) / float(self.count) if self.count else math.nan
+
+
+Sums = dict[str, Sum]
+
+
+def added(parts: Iterable[Mapping[str, Sum]]) -> Sums:
+    """Adds by name with one rounding, so the order of the parts cannot matter."""
+    by_name = defaultdict(list)
+    for part in parts:
+        for name, value in part.items():
+            by_name[name].append(value)
+    return {
+        name: Sum(_exact([s.total for s in sums]), _exact([s.count for s in sums]))
+        for name, sums in by_name.items()
+    }
+
+
+def _exact(numbers: list[float]) -> float:
+    try:
+        return math.fsum(numbers)
+    except (OverflowError, ValueError):  # fsum raises where plain addition gives inf or nan
+        return math.nan

@@ -1,0 +1,1 @@
+"""File formats: random-access readers, and writers of predictions."""

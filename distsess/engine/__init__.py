@@ -1,0 +1,1 @@
+"""One replica of the model: its data, its step and its collectives."""

@@ -1,0 +1,91 @@
+"""What a user writes: a model, its data and how to measure one against the other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import default_collate
+
+from distsess.control.sums import Sum
+from distsess.engine import metrics
+from distsess.errors import InputError
+
+
+class Dataset(Protocol):
+    """Random access to samples, like a torch `Dataset`.
+
+    As in torch, `__getitems__(indices)` is used if present, and its result goes to `collate`; it
+    must not draw random numbers. `set_epoch(epoch)`, if present, is called before training reads,
+    and must not change the length.
+    """
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Task(ABC):
+    """Only `model`, `dataset` and `measure` are required.
+
+    A task is prepared once, then pickled to each worker, which calls `dataset` and `model` itself.
+    """
+
+    seed: int = 0
+    """The run's seed. It is set before `prepare`."""
+
+    @cached_property
+    def assets(self) -> dict[str, Any]:
+        """What `prepare` fitted, such as a vocabulary, as JSON-like data.
+
+        Every snapshot holds it, and it is put back on resume and on load.
+        """
+        return {}
+
+    @abstractmethod
+    def model(self) -> torch.nn.Module:
+        """A new model. The generators are seeded, so its initial weights follow from the seed."""
+
+    @abstractmethod
+    def dataset(self, split: str) -> Dataset | None:
+        """The "train", "validation" or "test" data, or None if there is none."""
+
+    @abstractmethod
+    def measure(self, model: Any, batch: Any) -> Mapping[str, Sum]:
+        """Named sums over one micro-batch, with their counts. "loss" is trained on."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Runs once before workers start: download data and fit `assets`. Not run on load."""
+
+    def files(self) -> Sequence[str]:
+        """The input files. A resume compares these by content, so they may move but not change."""
+        return ()
+
+    def defaults(self) -> Mapping[str, Any]:
+        """Configuration to use where the user gives none. It is read after `prepare`."""
+        return {}
+
+    def collate(self, samples: Any) -> Any:
+        """Joins samples into a micro-batch. Its tensors are then moved to the device."""
+        return default_collate(samples)
+
+    def lengths(self, dataset: Any, indices: Sequence[int]) -> Sequence[int] | None:
+        """The relative cost of each sample, so that workers can be dealt equal loads."""
+        return None
+
+    def summarize(self, sums: Mapping[str, Sum]) -> dict[str, float]:
+        """Metrics from sums that are already added over all workers. The default takes means."""
+        return metrics.summarize(sums)
+
+    def optimizer(self, model: Any) -> torch.optim.Optimizer | None:
+        """Your own optimiser, or None for the configured one. Schedules and annealing scale it."""
+        return None
+
+    def read(self, path: str) -> Dataset:
+        """The data in a file given with `--data`."""
+        raise InputError(f"--data: {type(self).__name__} needs a read(path) method to open {path}")
+
+    def predict(self, model: Any, batch: Any) -> Any:
+        """One output for each sample: a tensor or list, or a mapping of names to those."""
+        return model(batch[0] if isinstance(batch, tuple | list) else batch)

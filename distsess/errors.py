@@ -1,0 +1,39 @@
+"""Failures that are explained in a sentence rather than a traceback."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+from distsess.redaction import redact
+
+
+class ExplainedError(Exception):
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class InputError(ExplainedError, ValueError):
+    """Bad configuration or input: exit status 2."""
+
+
+class RunError(ExplainedError, RuntimeError):
+    """The run failed: exit status 1."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown `word`."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(choices)}" if choices else "none is expected here"
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from where distsess called other code, or all of it for a fault of ours."""
+    report = traceback.TracebackException.from_exception(error)
+    package = Path(__file__).parent
+    ours = [i for i, at in enumerate(report.stack) if Path(at.filename).is_relative_to(package)]
+    if ours and ours[-1] + 1 < len(report.stack):
+        report.stack = traceback.StackSummary.from_list(report.stack[ours[-1] + 1 :])
+    return redact("".join(report.format()).rstrip())

@@ -1,0 +1,1 @@
+"""Where workers run: in this process, in plain processes or on Ray Train."""

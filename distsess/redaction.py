@@ -1,0 +1,47 @@
+"""Keeps secrets out of everything that is printed or stored."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+HIDDEN = "***"
+# A bare "token" counts only in the environment and in URIs: `eos_token` is an ordinary argument.
+_SECRET_KEY = re.compile(
+    r"(^|_)(secret|password|passwd|credentials?|(api|access|secret)_?key(_id)?"
+    r"|(auth|access|api|session|hf)_?token)$|^token$",
+    re.IGNORECASE,
+)
+_SECRET_VARIABLE = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET)_?KEY(_ID)?)$", re.IGNORECASE
+)
+# S3 secrets are often pasted with their slashes unescaped.
+_USER_INFO = re.compile(r"(?<=s3://)[^\s/@:]+:[^\s@?]+@|(?<=://)[^\s/?#]+@")
+_SECRET_QUERY = re.compile(
+    r"([?&][\w-]*(?:token|secret|password|key|signature|credential)[\w-]*=)[^\s&#'\"]+",
+    re.IGNORECASE,
+)
+_SHORTEST_SECRET = 8  # hiding shorter values would garble ordinary words and numbers
+
+
+def redact(text: str) -> str:
+    """Drops credentials from URIs in `text`, and hides values of secret environment variables."""
+    text = _SECRET_QUERY.sub(rf"\g<1>{HIDDEN}", _USER_INFO.sub("", text))
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST_SECRET and value in text and _SECRET_VARIABLE.search(name):
+            text = text.replace(value, HIDDEN)
+    return text
+
+
+def redact_tree(value: Any) -> Any:
+    """Redacts every string in JSON-like data, and whatever stands under a secret's name."""
+    if isinstance(value, Mapping):
+        return {
+            key: HIDDEN
+            if isinstance(item, str) and _SECRET_KEY.search(str(key))
+            else redact_tree(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [redact_tree(item) for item in value]
+    return redact(value) if isinstance(value, str) else value

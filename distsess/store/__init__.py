@@ -1,0 +1,1 @@
+"""The run folder: snapshots, manifests, retention and the lease. No torch."""

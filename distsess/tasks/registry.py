@@ -1,0 +1,66 @@
+"""Turns names in the configuration into objects."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from distsess.control.config import Named
+from distsess.engine.task import Task
+from distsess.errors import InputError, suggestion
+
+BUILT_IN = {
+    "causal_lm": "distsess.tasks.causal_lm:CausalLM",
+    "dssm": "distsess.tasks.dssm:Dssm",
+    "language_model": "distsess.tasks.language_model:LanguageModel",
+    "tabular": "distsess.tasks.tabular:Tabular",
+}
+
+
+def import_object(path: str, key: str) -> Any:
+    """The object at `module:name`, with the current folder importable. Errors name `key`."""
+    module_name, _, name = path.partition(":")
+    if not name or not all(part.isidentifier() for part in module_name.split(".")):
+        raise InputError(f"{key}: expected module:name, such as my_task:MyTask (got {path!r})")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and one of its own imports is not
+        hint = "; leave out the .py" if module_name.endswith(".py") else ""
+        raise InputError(f"{key}: no module {module_name!r} here or installed{hint}") from None
+    if not hasattr(module, name):
+        public = [known for known in vars(module) if not known.startswith("_")]
+        raise InputError(f"{key}: {module_name} has no {name!r}; {suggestion(name, public)}")
+    return getattr(module, name)
+
+
+def build_task(named: Named) -> Task:
+    if ":" not in named.name and named.name not in BUILT_IN:
+        hint = suggestion(named.name, BUILT_IN)
+        raise InputError(f"task.name: {named.name!r} is not built in, nor module:Class; {hint}")
+    kind = import_object(BUILT_IN.get(named.name, named.name), "task.name")
+    if not (inspect.isclass(kind) and issubclass(kind, Task)):
+        raise InputError(f"task.name: {named.name} is not a subclass of distsess.Task")
+    if inspect.isabstract(kind):
+        missing = ", ".join(sorted(kind.__abstractmethods__))
+        raise InputError(f"task.name: {named.name} must define {missing}")
+    task: Task = call_with(kind, named.arguments, "task")
+    return task
+
+
+def call_with(build: Callable[..., Any], arguments: dict[str, Any], key: str) -> Any:
+    """Calls `build`, first refusing arguments that its signature would not take."""
+    parameters = inspect.signature(build).parameters.values()
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for name in arguments.keys() - named.keys():
+            raise InputError(f"{key}.{name}: unknown key; {suggestion(name, named)}")
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise InputError(f"{key}.{name}: this key is required")
+    return build(**arguments)
