@@ -1,0 +1,56 @@
+"""The `distsess` command: its subcommands, and what each kind of failure looks like."""
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from distsess import __version__
+from distsess.errors import InputError, RunError, users_traceback
+
+# Each is the function of that name in the module of that name.
+COMMANDS = [
+    # "demo",
+    # "train",
+    # "status",
+    # "stop",
+    # "evaluate",
+    # "predict",
+    # "sample",
+    # "export",
+    # "report",
+    # "verify",
+    # "submit",
+    # "manifest",
+]
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _name in COMMANDS:
+    app.command()(getattr(import_module(f"distsess.cli.{_name}"), _name))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"distsess {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train a PyTorch model. Kill it anywhere or resize it, and the same run comes out."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="distsess")
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception as error:
+        print(users_traceback(error), file=sys.stderr)
+        sys.exit(1)

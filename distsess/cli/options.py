@@ -1,0 +1,18 @@
+"""Arguments that several commands share. Commands import anything heavy inside their bodies."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML configuration.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as cluster.workers=2."),
+]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or s3:// URI.")]
+OwnTask = Annotated[
+    str | None,
+    typer.Option("--task", metavar="MODULE:CLASS", help="Your own task, if the run used one."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
