@@ -50,6 +50,8 @@ class Trained(Event):
     """Updates in this whole epoch."""
     updates_left: int | None
     """Until the budget ends, if no rule stops the run sooner and nothing is rolled back."""
+    every: str = ""
+    """The cadence that this summary is for."""
 
 
 @dataclass(frozen=True)

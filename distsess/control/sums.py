@@ -39,3 +39,14 @@ def _exact(numbers: list[float]) -> float:
         return math.fsum(numbers)
     except (OverflowError, ValueError):  # fsum raises where plain addition gives inf or nan
         return math.nan
+
+
+def accumulated(start: Mapping[str, Sum], parts: Iterable[Mapping[str, Sum]]) -> Sums:
+    """Adds one part at a time, so how the parts are split between calls cannot matter."""
+    running = {name: [value.total, value.count] for name, value in start.items()}
+    for part in parts:
+        for name, value in part.items():
+            pair = running.setdefault(name, [0.0, 0.0])
+            pair[0] += value.total
+            pair[1] += value.count
+    return {name: Sum(*pair) for name, pair in running.items()}

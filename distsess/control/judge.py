@@ -1,0 +1,166 @@
+"""Steering: readings, verdicts, promotion, roll-back and annealing."""
+
+import math
+
+from distsess.control.commands import Step
+from distsess.control.criterion import Criterion
+from distsess.control.events import Cause, Event, RolledBack, Validated
+from distsess.control.plan import Plan
+from distsess.control.reporter import Reporter
+from distsess.control.result import Rollback, Validation
+from distsess.control.state import Centre, State, Window
+from distsess.control.stoppers import out_of_patience
+from distsess.control.sums import added
+from distsess.control.timeline import Progress
+from distsess.control.windows import next_window, window_index
+from distsess.errors import RunError
+
+
+class Judge:
+    def __init__(
+        self, plan: Plan, state: State, criterion: Criterion, reporter: Reporter, base_rate: float
+    ) -> None:
+        self._plan, self._state, self._criterion = plan, state, criterion
+        self._reporter, self._base_rate = reporter, base_rate
+        self._config = plan.config.validation
+
+    @property
+    def _window(self) -> Window:
+        if self._state.window is None:
+            self._state.window = next_window(self._plan, self._state)
+        return self._state.window
+
+    def next_stop(self) -> int:
+        """The update of progress at which training must next pause for the window."""
+        return max(self._window.first, self._state.progress.updates + 1)
+
+    def needs_centre(self) -> bool:
+        return self._window.centre is None and self._state.progress.updates == self._window.middle
+
+    def take_centre(self) -> None:
+        self._window.centre = Centre(self._state.current, self._state.progress)
+
+    def split_to_read(self) -> str | None:
+        """What must be evaluated before training goes on."""
+        window, now = self._window, self._state.progress.updates
+        if not self._plan.validates or len(window.readings) > now - window.first:
+            return None
+        if window.centre and now == window.middle:
+            for split in (*self._config.monitor, *(["train"] * self._config.require_train)):
+                if split not in window.centre.metrics and split != self._config.split:
+                    return split
+        return self._config.split
+
+    def read(self, split: str, batches: list[Step]) -> list[Event]:
+        window, criterion, summarize = self._window, self._criterion, self._reporter.metrics
+        metrics = summarize(added(batch.sums for batch in batches))
+        at_centre = window.centre if self._state.progress.updates == window.middle else None
+        if at_centre:
+            at_centre.metrics[split] = metrics
+        if split != self._config.split:
+            return []
+        if not math.isfinite(reading := criterion.reading(metrics)):
+            return self.diverged(f"the {split} {self._config.metric} is {reading}")
+        window.readings.append(reading)
+        if at_centre and self._config.confidence:
+            at_centre.batch_values = [criterion.reading(summarize(b.sums)) for b in batches]
+        return []
+
+    def close_here(self) -> None:
+        """Judges the present weights by one reading, for a run that ends without notice."""
+        now = self._state.progress.updates
+        if self._state.judged != self._state.current and self._window.last != now:
+            self._state.window = Window(now, now, closing=True)
+
+    def is_due(self) -> bool:
+        window = self._window
+        complete = self._state.progress.updates == window.last and not self.split_to_read()
+        return complete and window.centre is not None
+
+    def verdict(self) -> list[Event]:
+        state, window = self._state, self._window
+        centre, index = window.centre, window_index(self._plan, state)
+        assert centre
+        centre.point = state.settled = state.progress
+        state.judged, state.window = state.current, None
+        if not self._plan.validates:
+            state.candidate, state.test = centre, None
+            return []
+        centre.value = float(self._criterion.statistic(list(window.readings)))
+        if not math.isfinite(centre.value):
+            raise RunError(f"validation.statistic gave {centre.value} for {window.readings}")
+        if improved := self._criterion.beats(centre, state.candidate):
+            state.candidate, state.misses, state.test = centre, 0, None
+        elif not window.closing:
+            state.misses += 1
+        return [self._announce(window.readings, centre, improved, index)]
+
+    def leave_plateau(self) -> list[Event]:
+        state = self._state
+        if not (state.candidate and out_of_patience(self._plan, state) and self.may_roll_back()):
+            return []
+        state.plateaus.append(state.candidate.key)
+        return self.roll_back("plateau")
+
+    def diverged(self, what: str) -> list[Event]:
+        state = self._state
+        place = f"At epoch {state.progress.epoch}, update {state.progress.update}, {what}"
+        if state.progress.updates in state.divergences:
+            raise RunError(f"{place}, as it was before the roll-back. Check the data there.")
+        if state.candidate is None:
+            raise RunError(
+                f"{place}, and there is no candidate to roll back to yet. "
+                "Lower optimizer.lr, set optimizer.clip_norm or check the data."
+            )
+        if not self.may_roll_back():
+            raise RunError(f"{place}, and stop.max_rollbacks is used up.")
+        state.divergences.append(state.progress.updates)
+        return self.roll_back("divergence")
+
+    def may_roll_back(self) -> bool:
+        return len(self._state.rollbacks) < self._plan.config.stop.max_rollbacks
+
+    def roll_back(self, cause: Cause, factor: float | None = None) -> list[Event]:
+        state, candidate = self._state, self._state.candidate
+        assert candidate and candidate.point
+        state.current = state.judged = candidate.key
+        state.progress, state.settled = candidate.progress, candidate.point
+        state.window, state.misses, state.epoch_sums = None, 0, {}
+        self.anneal(factor)
+        at = state.progress
+        state.rollbacks.append(
+            Rollback(state.spent.updates, at.epoch, at.update, state.learning_rate)
+        )
+        return [self._reporter.event(RolledBack, cause=cause, to_spent_updates=candidate.key)]
+
+    def anneal(self, factor: float | None) -> None:
+        self._state.scale *= self._config.anneal_factor if factor is None else factor
+        self.refresh_rate()
+
+    def refresh_rate(self) -> None:
+        state = self._state
+        state.learning_rate = self._base_rate * self._plan.rates.factor(state.progress) * state.scale
+
+    def _announce(self, readings: list[float], centre: Centre, improved: bool, index: int) -> Event:
+        state, at = self._state, self._state.progress
+        assert centre.value is not None and state.candidate
+        state.validations.append(
+            Validation(at.epoch, at.update, state.spent.updates, readings, centre.value, improved)
+        )
+        whole = self._plan.evaluation(self._config.split).epoch_end(Progress())
+        return self._reporter.event(
+            Validated,
+            index=index,
+            metric=self._config.metric,
+            readings=list(readings),
+            value=centre.value,
+            improved=improved,
+            best=state.candidate.value,
+            misses=state.misses,
+            centre_epoch=centre.progress.epoch,
+            centre_update=centre.progress.update,
+            centre_spent_updates=centre.key,
+            metrics={split: dict(metrics) for split, metrics in centre.metrics.items()},
+            samples=whole.samples,
+            batches=whole.updates,
+        )

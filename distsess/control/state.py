@@ -1,0 +1,100 @@
+"""All that the coordinator remembers. A manifest holds exactly this."""
+
+from dataclasses import dataclass, field
+
+from distsess.control.durations import Clock
+from distsess.control.result import Rollback, Spent, Validation
+from distsess.control.sums import Sums
+from distsess.control.timeline import Progress
+
+
+@dataclass
+class Centre:
+    """The state at the middle reading of a window. The best one is the candidate."""
+
+    key: int
+    progress: Progress
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    batch_values: list[float] = field(default_factory=list)
+    """The metric on each validation batch, kept only for the paired test."""
+    value: float | None = None
+    point: Progress | None = None
+    """Where its window ended."""
+
+
+@dataclass
+class Window:
+    first: int
+    last: int
+    """Both in updates of progress."""
+    closing: bool = False
+    """It ends the run between validation points, so it may promote but never roll back."""
+    readings: list[float] = field(default_factory=list)
+    centre: Centre | None = None
+
+    @property
+    def middle(self) -> int:
+        return (self.first + self.last) // 2
+
+
+@dataclass
+class Tally:
+    """Training since the last summary at one cadence."""
+
+    since: Clock
+    sums: Sums = field(default_factory=dict)
+    gradient_norms: float = 0.0
+    updates: int = 0
+    samples: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class State:
+    progress: Progress = field(default_factory=Progress)
+    spent: Spent = field(default_factory=Spent)
+    epochs_ended: int = 0
+    starts: int = 0
+    scale: float = 1.0
+    learning_rate: float = 0.0
+
+    current: int = 0
+    """The key of the weights that training goes on from. Key 0 is built from the seed."""
+    judged: int = 0
+    """The key of the last weights that a window ended on."""
+    settled: Progress = field(default_factory=Progress)
+    """The last validation point on this line of training."""
+    window: Window | None = None
+    candidate: Centre | None = None
+    misses: int = 0
+    plateaus: list[int] = field(default_factory=list)
+    """The candidate's key at each roll-back for a plateau."""
+    divergences: list[int] = field(default_factory=list)
+    """The update of progress at each divergence."""
+    stop_request: str | None = None
+
+    validations: list[Validation] = field(default_factory=list)
+    rollbacks: list[Rollback] = field(default_factory=list)
+    test: dict[str, float] | None = None
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    epoch_sums: Sums = field(default_factory=dict)
+
+    @property
+    def clock(self) -> Clock:
+        spent = self.spent
+        return Clock(spent.updates, spent.samples, self.epochs_ended, spent.seconds)
+
+    @property
+    def snapshots(self) -> dict[str, int]:
+        """The keys that a commit must hold, by role."""
+        centre = self.window.centre if self.window else None
+        keys = {
+            "current": self.current,
+            "candidate": self.candidate.key if self.candidate else 0,
+            "centre": centre.key if centre else 0,
+        }
+        return {role: key for role, key in keys.items() if key}
+
+    def in_progress(self, amount: float, unit: str) -> float:
+        """The progress at which `amount` updates or samples will have been spent."""
+        return float(amount - getattr(self.spent, unit) + getattr(self.progress, unit))

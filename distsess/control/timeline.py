@@ -1,0 +1,82 @@
+"""Where each update falls in the data, given the batch sizes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from distsess.control.batch_sizes import Schedule
+from distsess.control.durations import Clock, Duration
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The position in the data. A roll-back rewinds it.
+
+    After an epoch's last update it stays in that epoch until the next update begins.
+    """
+
+    epoch: int = 1
+    update: int = 0
+    position: int = 0
+    updates: int = 0
+    samples: int = 0
+
+    def after(self, samples: int, updates: int = 1) -> "Progress":
+        return Progress(
+            self.epoch,
+            self.update + updates,
+            self.position + samples,
+            self.updates + updates,
+            self.samples + samples,
+        )
+
+
+@dataclass(frozen=True)
+class Timeline:
+    samples: int
+    sizes: Schedule
+    drop_last: bool = False
+
+    def clock(self, at: Progress) -> Clock:
+        return Clock(at.updates, at.samples, at.epoch - 1 + self.ends_epoch(at))
+
+    def ends_epoch(self, at: Progress) -> bool:
+        return self.samples - at.position < (self.size(at) if self.drop_last else 1)
+
+    def begun(self, at: Progress) -> Progress:
+        """Where the next update starts."""
+        return Progress(at.epoch + 1, 0, 0, at.updates, at.samples) if self.ends_epoch(at) else at
+
+    def size(self, at: Progress) -> int:
+        """The scheduled size of a batch that starts here."""
+        if len(self.sizes) == 1:
+            return self.sizes[0][1]
+        clock = Clock(at.updates, at.samples, at.epoch - 1)
+        return next(size for start, size in reversed(self.sizes) if start.reached(clock))
+
+    def batches(self, at: Progress, budget: int | None = None) -> Iterator[tuple[Progress, int]]:
+        """The start and size of every batch from here, until `budget` samples are used."""
+        left = math.inf if budget is None else budget
+        while left > 0:
+            at = self.begun(at)
+            size = int(min(self.size(at), self.samples - at.position, left))
+            yield at, size
+            at, left = at.after(size), left - size
+
+    def until(self, at: Progress, *targets: Duration) -> Progress:
+        """The first progress from here that reaches any target, found without visiting each."""
+        while not any(target.reached(self.clock(at)) for target in targets):
+            at = self.begun(at)
+            size = min(self.size(at), self.samples - at.position)
+            changes = [start for start, _ in self.sizes if not start.reached(self.clock(at))]
+            updates = (self.samples - at.position) // size
+            for limit in (*targets, *changes):
+                if limit.unit == "updates":
+                    updates = min(updates, int(limit.amount) - at.updates)
+                elif limit.unit == "samples":
+                    updates = min(updates, -((at.samples - int(limit.amount)) // size))
+            at = at.after(updates * size, updates)
+        return at
+
+    def epoch_end(self, at: Progress) -> Progress:
+        return self.until(at, Duration(at.epoch, "epochs"))
