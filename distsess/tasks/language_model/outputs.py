@@ -1,0 +1,96 @@
+"""Output layers. Called with features they give log-probabilities; `losses` is the quick path."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+# Without gradients, logits are made this many at a time: about a CPU's last cache.
+_LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**27}
+
+
+class Softmax(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).log_softmax(-1)
+
+    def start_from(self, priors: Tensor) -> None:
+        self.bias.data.copy_(priors.log())
+
+    def losses(self, features: Tensor, targets: Tensor) -> Tensor:
+        """Minus the log-probability of each target."""
+        if torch.is_grad_enabled():
+            return self._fused(features, targets)
+        rows = max(64, _LOGITS_AT_ONCE[features.device.type] // self.out_features)
+        chunks = zip(features.split(rows), targets.split(rows), strict=True)
+        return torch.cat([self._fused(*chunk) for chunk in chunks])
+
+    def _fused(self, features: Tensor, targets: Tensor) -> Tensor:
+        losses: Tensor = _LinearCrossEntropy.apply(features, self.weight, self.bias, targets)
+        return losses
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """`cross_entropy(linear(...), reduction="none")` in one matrix, where that would make four.
+
+    The matrix ends as softmax minus one-hot, each row still times its normaliser. The backward
+    pass applies the row factors to the small operands, so it only ever reads the large one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Any:
+        device = features.device.type
+        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        targets = targets[:, None]
+        # In bits, because exp2 takes half the time of exp.
+        logits = _logits(features / math.log(2), weight, bias / math.log(2))
+        logits -= logits.amax(1, keepdim=True)
+        chosen = logits.gather(1, targets)
+        errors = logits.exp2_()
+        totals = errors.sum(1, keepdim=True)
+        errors.scatter_(1, targets, errors.gather(1, targets) - totals)
+        ctx.save_for_backward(features, weight, errors, totals)
+        return (totals.log() - chosen * math.log(2)).squeeze(1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        features, weight, errors, totals = ctx.saved_tensors
+        factors = upstream[:, None] / totals
+        of_bias = errors.T @ factors.squeeze(1)
+        with torch.autocast(*ctx.autocast):
+            return (errors @ weight) * factors, errors.T @ (features * factors), of_bias, None
+
+
+def _logits(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if torch.is_autocast_enabled(features.device.type):
+        return F.linear(features, weight, bias).to(weight.dtype)
+    # MKL multiplies 1.4 times as fast into rows that start on a cache line.
+    size = len(weight)
+    logits = features.new_empty(len(features), size + -size % 16)[:, :size]
+    return torch.addmm(bias, features, weight.T, out=logits)
+
+
+class AdaptiveSoftmax(nn.Module):
+    def __init__(self, width: int, size: int, cutoffs: Sequence[int]) -> None:
+        super().__init__()
+        self.clusters = nn.AdaptiveLogSoftmaxWithLoss(width, size, cutoffs, head_bias=True)
+
+    def forward(self, features: Tensor) -> Tensor:
+        flat = self.clusters.log_prob(features.flatten(0, -2))
+        return flat.unflatten(0, features.shape[:-1])
+
+    def start_from(self, priors: Tensor) -> None:
+        frequent, *rare = priors.tensor_split(self.clusters.cutoffs[:-1])
+        head = torch.cat([frequent, *(cluster.sum(0, keepdim=True) for cluster in rare)])
+        self.clusters.head.bias.data.copy_(head.log())
+
+    def losses(self, features: Tensor, targets: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):  # it cannot mix precisions
+            found = self.clusters(features.to(self.clusters.head.weight.dtype), targets)
+        # A cluster with no target here must still get a gradient, or the other workers would wait.
+        nothing = sum(weight[0, 0] for weight in self.clusters.tail.parameters()) * 0
+        losses: Tensor = nothing - found.output
+        return losses

@@ -1,0 +1,155 @@
+"""Joins the text, the vocabulary and the network into a Task."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from distsess.control.sections import parse_section
+from distsess.control.sums import Sum
+from distsess.data.text import count_words, read_lines, split_words
+from distsess.data.text_cache import Sequences, cached_sequences
+from distsess.data.text_mixture import Mixture, Part, Sample
+from distsess.data.vocabulary import (
+    END,
+    START,
+    UNKNOWN,
+    Vocabulary,
+    cut,
+    frequent_words,
+    read_vocabulary,
+)
+from distsess.engine.task import Task
+from distsess.errors import InputError
+from distsess.tasks.language_model.batch import Batch, lay_out
+from distsess.tasks.language_model.bodies import State
+from distsess.tasks.language_model.network import Network
+from distsess.tasks.language_model.options import Options
+from distsess.tasks.language_model.perplexity import with_perplexity
+
+
+class LanguageModel(Task):
+    def __init__(self, **arguments: Any) -> None:
+        self.options = parse_section(Options, arguments, "task")
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(**self.assets["vocabulary"])
+
+    def files(self) -> list[str]:
+        options = self.options
+        others = [options.validation, options.test, options.vocabulary.path]
+        return [file.path for file in options.train] + [path for path in others if path]
+
+    def prepare(self) -> None:
+        if "vocabulary" in self.assets:
+            return
+        encoding, wanted = self.options.encoding, self.options.vocabulary
+        listed = wanted.path and read_vocabulary(wanted.path, wanted.format, encoding)
+        counts: Counter[str] = Counter()
+        for file in self.options.train:
+            words, sentences = count_words(file.path, encoding)
+            words[START], words[END] = 0, sentences  # as targets, whether written out or not
+            counts.update(words)
+        members = listed or frequent_words(
+            counts, wanted.max_size, wanted.min_count, wanted.classes
+        )
+        self.assets["vocabulary"] = asdict(Vocabulary.fit(members, counts))
+
+    def defaults(self) -> Mapping[str, Any]:
+        return {
+            "optimizer": {"name": "adamw", "lr": 3e-3, "weight_decay": 0.1, "clip_norm": 1.0},
+            "validation": {"metric": "perplexity", "batch_size": 256, "patience": 0},
+            "test": {"batch_size": 256},
+        }
+
+    def model(self) -> Network:
+        return Network(self.vocabulary, self.options.model)
+
+    def dataset(self, split: str) -> Mixture | None:
+        options, length = self.options, self.options.sequence_length
+        if split == "train":
+            parts = [Part(self._open(f.path, length), f.fraction, f.weight) for f in options.train]
+            if not any(part.size for part in parts):
+                raise InputError("task.train: these fractions leave no sequence in an epoch")
+            return Mixture(parts, self.seed)
+        if split == "validation" and options.validation:
+            return Mixture([Part(self._open(options.validation, length))])
+        if split == "test" and options.test:
+            return Mixture([Part(self._open(options.test))])
+        return None
+
+    def read(self, path: str) -> Mixture:
+        """Blank lines keep their places, so that predictions line up with the file."""
+        return Mixture([Part(self._open(path, keep_blank=True))])
+
+    def lengths(self, dataset: Mixture, indices: Sequence[int]) -> list[int]:
+        return [max(len(sample.tokens) - 1, 1) for sample in dataset.__getitems__(indices)]
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        # A blank line is predicted as the empty sentence, and counts towards no metric.
+        blank = Sample(np.array(self.vocabulary.encode("")), weight=0.0)
+        return lay_out([s if len(s.tokens) else blank for s in samples], self._scored)
+
+    def measure(self, model: Network, batch: Batch) -> dict[str, Sum]:
+        return {"loss": Sum((model.losses(batch.segments) * batch.weights).sum(), batch.counted)}
+
+    def summarize(self, sums: Mapping[str, Sum]) -> dict[str, float]:
+        return with_perplexity(sums)
+
+    def predict(self, model: Network, batch: Batch) -> dict[str, Any]:
+        """Natural logarithms, `</s>` included. A word that is left out has NaN and adds nothing."""
+        found = np.zeros(batch.lengths.sum())
+        found[batch.places] = -model.losses(batch.segments).detach().double().cpu().numpy()
+        scored = np.zeros(len(found), bool)
+        scored[batch.places] = True
+        starts = batch.lengths.cumsum() - batch.lengths
+        by_word = np.split(np.where(scored, found, np.nan), starts[1:])
+        return {
+            "log_probability": np.add.reduceat(found, starts).tolist(),
+            "targets": np.add.reduceat(scored, starts).tolist(),
+            "word_log_probabilities": [sentence.tolist() for sentence in by_word],
+        }
+
+    @torch.no_grad()
+    def sample(self, model: Network, prefix: str, temperature: float, max_length: int) -> str:
+        """A sentence that goes on from `prefix`, drawn with torch's generator."""
+        vocabulary = self.vocabulary
+        barred = torch.from_numpy(~self._scored)
+        barred[vocabulary.ids[START]] = True
+        words = [word for word in split_words(prefix) if word != START]
+        ids = vocabulary.encode(prefix)[:-1]
+        state: State = ()
+        for _ in range(max_length):
+            inputs = torch.tensor(ids, device=model.embedding.weight.device)[:, None]
+            log_probabilities, state = model.advance(inputs, state)
+            scores = log_probabilities[-1, 0].double().cpu().masked_fill(barred, -torch.inf)
+            if temperature:
+                scores = ((scores - scores.max()) / temperature).softmax(0)
+            ids = [int(scores.multinomial(1) if temperature else scores.argmax())]
+            if vocabulary.words[ids[0]] == END:
+                break
+            words.append(vocabulary.words[ids[0]])
+        return " ".join(words)
+
+    @cached_property
+    def _scored(self) -> np.ndarray:
+        """By word id. A word that is impossible in its class would make every total infinite."""
+        scored = np.array(self.vocabulary.probabilities) > 0
+        scored[self.vocabulary.ids[UNKNOWN]] &= not self.options.exclude_unk
+        return scored
+
+    def _open(self, path: str, length: int | None = None, keep_blank: bool = False) -> Sequences:
+        def sequences() -> Iterator[Sequence[int]]:
+            for _, line in read_lines(path, self.options.encoding):
+                if line.strip():
+                    yield from cut(self.vocabulary.encode(line), length)
+                elif keep_blank:
+                    yield []
+
+        recipe = [self.vocabulary.words, self.options.encoding, length, keep_blank]
+        return cached_sequences(path, recipe, sequences())
