@@ -1,0 +1,172 @@
+"""Mirrors a run to MLflow without ever making training wait.
+
+A thread hands events to a child process, and only that process imports MLflow. So MLflow never
+holds the trainer's interpreter lock, its settings and output stay apart from the user's own MLflow
+calls, and a hung request can be ended.
+"""
+
+import logging
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from distsess.control.events import Committed, Event, Finished
+from distsess.redaction import redact
+from distsess.tracking.sidecar import CallError, GoneError, Sidecar
+
+log = logging.getLogger("distsess")
+
+SECONDS_BETWEEN_SENDS = 2.0
+LONGEST_PAUSE = 30.0
+LAST_PAUSE = 0.3
+LAST_TRIES = 3
+_DEFAULTS = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_ASYNC_LOGGING": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a retry must first ask what has arrived
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # the link costs a request
+}
+
+
+class Mirror:
+    """A callback for rank 0.
+
+    `history` is what the run has already committed. `remember(mlflow_run_id, complete)` is told
+    when the MLflow run is known, and again when all is sent. `attach(folder)` writes a finished
+    run's further artifacts. Both are called on the mirror's thread.
+    """
+
+    def __init__(
+        self,
+        uri: str,
+        run_id: str,
+        config: Mapping[str, Any],
+        history: Sequence[Event],
+        remember: Callable[[str, bool], None],
+        attach: Callable[[Path], None] | None = None,
+    ) -> None:
+        self._uri = uri
+        began = time.time() - (history[-1].spent.seconds if history else 0.0)
+        self._arguments = (uri, run_id, dict(config), began)
+        self._events = list(history)
+        self._remember = remember
+        self._attach = attach
+        self._sidecar: Sidecar | None = None
+        self._handed = 0  # how many of the events the sidecar has
+        self._remembered: tuple[str, bool] | None = None
+        self._warned: set[str] = set()
+        self._ending = threading.Event()
+        self._abandoned = False
+        self._all_sent = False
+        self._thread = threading.Thread(target=self._work, name="distsess-mlflow", daemon=True)
+        if find_spec("mlflow"):
+            self._thread.start()
+        else:
+            log.warning("MLflow is not installed, so this run is not tracked")
+
+    def __call__(self, event: Event) -> None:
+        if not isinstance(event, Committed):
+            self._events.append(event)
+        if isinstance(event, Finished):
+            self._ending.set()
+
+    def close(self, timeout: float) -> bool:
+        """Waits at most `timeout` seconds, and says whether everything was sent."""
+        self._ending.set()
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+        if self._thread.is_alive():
+            self._abandoned = True
+            if sidecar := self._sidecar:
+                sidecar.kill()
+        if self._thread.ident and not self._all_sent:
+            self._warn("behind", "does not have the whole run; the next `train` sends the rest")
+        return self._all_sent
+
+    def _work(self) -> None:
+        pause, tries_left = SECONDS_BETWEEN_SENDS, LAST_TRIES
+        try:
+            while tries_left and not self._abandoned:
+                last = self._ending.is_set()
+                sent = self._try_to_send(last)
+                if last and sent:
+                    self._all_sent = True
+                    return
+                if last:
+                    tries_left -= 1
+                    time.sleep(LAST_PAUSE)
+                else:
+                    pause = SECONDS_BETWEEN_SENDS if sent else min(2 * pause, LONGEST_PAUSE)
+                    self._ending.wait(pause)
+        finally:
+            self._drop_sidecar()
+
+    def _try_to_send(self, last: bool) -> bool:
+        try:
+            self._send(last)
+        except Exception as error:
+            if not isinstance(error, CallError):
+                self._drop_sidecar()
+            if not self._abandoned:
+                self._warn("failed", f"cannot be written to, which does not stop training: {error}")
+            return False
+        return True
+
+    def _send(self, last: bool) -> None:
+        sidecar = self._sidecar or self._start_sidecar()
+        fresh = self._events[self._handed :]
+        sidecar.call("add", fresh)
+        self._handed += len(fresh)
+        if not self._handed:
+            return
+        mlflow_run_id = sidecar.call("open")
+        self._note(mlflow_run_id, False)
+        sidecar.call("send")
+        end = self._events[self._handed - 1]
+        if last and isinstance(end, Finished):
+            with tempfile.TemporaryDirectory(prefix="distsess-") as folder:
+                if end.result.state == "finished":
+                    self._write_attachments(Path(folder))
+                sidecar.call("upload", Path(folder), end.result)
+            self._note(mlflow_run_id, True)
+
+    def _start_sidecar(self) -> Sidecar:
+        self._sidecar = sidecar = Sidecar(
+            "distsess.tracking.mlflow_run:MlflowRun", _DEFAULTS | dict(os.environ) | _SETTINGS
+        )
+        self._handed = 0
+        try:
+            sidecar.call("__init__", *self._arguments)
+        except CallError as error:
+            raise GoneError(error) from None
+        return sidecar
+
+    def _drop_sidecar(self) -> None:
+        if self._sidecar:
+            self._sidecar.close()
+            self._sidecar = None
+
+    def _write_attachments(self, folder: Path) -> None:
+        if self._attach is None or self._abandoned:
+            return
+        try:
+            self._attach(folder)
+        except Exception as error:
+            self._warn("attach", f"gets no model: {error}")
+
+    def _note(self, mlflow_run_id: str, complete: bool) -> None:
+        if self._remembered != (mlflow_run_id, complete) and not self._abandoned:
+            self._remember(mlflow_run_id, complete)
+            self._remembered = (mlflow_run_id, complete)
+
+    def _warn(self, kind: str, problem: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("%s", redact(f"MLflow at {self._uri} {problem}"))

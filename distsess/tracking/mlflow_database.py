@@ -1,0 +1,32 @@
+"""The SQLite store that sibling runs share."""
+
+from pathlib import Path
+
+from filelock import FileLock
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from sqlalchemy import URL, make_url
+
+from distsess.files import sync
+
+
+def prepare_database(uri: str) -> str:
+    """Creates the database if there is none, and returns the URI of the artifacts beside it.
+
+    MLflow's migrations are not one transaction: killed halfway, they leave a file that it never
+    opens again. So the file gets its name only when it is whole.
+    """
+    path = Path(make_url(uri).database or "").absolute()
+    artifacts = (path.parent / "mlflow-artifacts").as_uri()
+    if path.exists():
+        return artifacts
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            partial = path.with_name(f".{path.name}.partial")
+            partial.unlink(missing_ok=True)
+            partial.with_name(f"{partial.name}-journal").unlink(missing_ok=True)
+            partial_uri = URL.create("sqlite", database=str(partial)).render_as_string()
+            SqlAlchemyStore(partial_uri, artifacts).engine.dispose()
+            sync(partial)
+            partial.rename(path)
+    return artifacts

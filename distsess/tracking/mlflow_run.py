@@ -1,0 +1,219 @@
+"""Brings one MLflow run up to date. It lives in the mirror's child process."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from mlflow import MlflowClient
+from mlflow.entities import Experiment, Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from distsess import __version__
+from distsess.control.events import Event, Finished, Started
+from distsess.control.result import Result
+from distsess.errors import RunError
+from distsess.redaction import redact
+from distsess.tracking.picture import draw, run_name
+from distsess.tracking.series import Keys, Point, Series
+
+ID_TAG = "distsess.run_id"
+STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+_LONGEST_VALUE = 500  # config.yaml has the whole value
+_PARALLEL_UPLOADS = 16
+
+
+class MlflowRun:
+    """Holds no record of what it sent: after a start or a failure it asks the server."""
+
+    def __init__(self, uri: str, run_id: str, config: Mapping[str, Any], began: float) -> None:
+        self._uri, self._run_id, self._config, self._began = uri, run_id, config, began
+        self._name = run_name(config["run_dir"])
+        self._events: list[Event] = []
+        self._series = Series()
+        self._unsent: list[Point] = []
+        self._tags: dict[str, str] = {}
+        self._status = "RUNNING"
+        self._remote: _Remote | None = None
+
+    def add(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self._events.append(event)
+            self._unsent += self._series.points(event)
+            self._tags |= _tags_of(event)
+            if isinstance(event, Finished):
+                self._status = STATUS[event.result.state]
+
+    def open(self) -> str:
+        """The id of the MLflow run, which is created if there is none."""
+        with self._connected() as remote:
+            return remote.id
+
+    def send(self) -> None:
+        """Parameters, metrics and the status."""
+        with self._connected() as remote:
+            remote.log(_parameters(self._config), self._tags, self._unsent)
+            self._unsent = []
+            remote.set_status(self._status, self._events[-1].spent.seconds)
+
+    def upload(self, folder: Path, result: Result) -> None:
+        """The folder's files, with the configuration and the picture."""
+        text = yaml.safe_dump(dict(self._config), sort_keys=False, allow_unicode=True)
+        (folder / "config.yaml").write_text(text, encoding="utf-8")
+        draw(self._name, self._events, result).savefig(folder / "report.png")
+        with self._connected() as remote:
+            remote.upload(folder)
+
+    @contextmanager
+    def _connected(self) -> Iterator["_Remote"]:
+        try:
+            self._remote = self._remote or _Remote(self._client, self._find_or_create())
+            yield self._remote
+        except Exception as error:
+            self._remote = None
+            raise RunError(_in_short(error)) from None
+
+    @cached_property
+    def _artifact_root(self) -> str | None:
+        if not self._uri.startswith("sqlite:"):
+            return None  # the server's choice
+        from distsess.tracking.mlflow_database import prepare_database
+
+        return prepare_database(self._uri)
+
+    @property
+    def _client(self) -> MlflowClient:
+        _ = self._artifact_root
+        return MlflowClient(self._uri)
+
+    def _experiment_id(self) -> str:
+        name = self._config["tracking"]["experiment"]
+        found: Experiment | None = self._client.get_experiment_by_name(name)
+        if found is None:
+            try:
+                return self._client.create_experiment(name, self._artifact_root)
+            except MlflowException:  # a sibling run may have been quicker
+                if (found := self._client.get_experiment_by_name(name)) is None:
+                    raise
+        if found.lifecycle_stage == "deleted":
+            raise RunError(f"the experiment {name!r} is deleted; restore it or name another")
+        return str(found.experiment_id)
+
+    def _find_or_create(self) -> Run:
+        experiment_id = self._experiment_id()
+        runs = self._client.search_runs(
+            [experiment_id], f"tags.`{ID_TAG}` = '{self._run_id}'", ViewType.ALL
+        )
+        if not runs:
+            tags = {ID_TAG: self._run_id, "mlflow.source.name": f"distsess {__version__}"}
+            return self._client.create_run(experiment_id, int(1000 * self._began), tags, self._name)
+        live = [run for run in runs if run.info.lifecycle_stage != "deleted"]
+        if not live:
+            raise RunError(f"its run {runs[0].info.run_id} is deleted; restore it to track again")
+        run, *twins = sorted(live, key=lambda run: -len(run.data.params))
+        for twin in twins:
+            if not twin.data.params:  # from a request that arrived after its sender had given up
+                self._client.delete_run(twin.info.run_id)
+        return run
+
+
+class _Remote:
+    """What the server holds, as far as one unbroken series of requests knows."""
+
+    def __init__(self, client: MlflowClient, run: Run) -> None:
+        self.id: str = run.info.run_id
+        self._client, self._info = client, run.info
+        self._params, self._tags = dict(run.data.params), dict(run.data.tags)
+        self._status = run.info.status
+        # Each metric is sent in order of step, so its last step tells all that has arrived.
+        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+
+    def log(self, params: dict[str, str], tags: dict[str, str], points: list[Point]) -> None:
+        new_params = {key: value for key, value in params.items() if key not in self._params}
+        # A parameter can never be changed, so a tag holds its present value.
+        tags = tags | {
+            f"changed.{key}": value
+            for key, value in params.items()
+            if self._params.get(key, value) != value or f"changed.{key}" in self._tags
+        }
+        new_tags = {key: value for key, value in tags.items() if self._tags.get(key) != value}
+        metrics = []
+        for key, step, value, seconds in points:
+            if step > self._last_steps.get(key, -1):
+                self._last_steps[key] = step
+                metrics.append(Metric(key, value, self._time_after(seconds), step))
+        self._client.log_batch(
+            self.id,
+            metrics,
+            [Param(key, value) for key, value in new_params.items()],
+            [RunTag(key, value) for key, value in new_tags.items()],
+        )
+        self._params |= new_params
+        self._tags |= new_tags
+
+    def set_status(self, status: str, seconds: float) -> None:
+        if status == self._status:
+            return
+        if status == "RUNNING":
+            self._client.update_run(self.id, status)
+        else:
+            self._client.set_terminated(self.id, status, self._time_after(seconds))
+        self._status = status
+
+    def upload(self, folder: Path) -> None:
+        store = get_artifact_repository(self._info.artifact_uri, self._client.tracking_uri)
+
+        def upload_file(path: Path) -> None:
+            store.log_artifact(str(path), "/".join(path.relative_to(folder).parts[:-1]) or None)
+
+        with ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
+            list(pool.map(upload_file, filter(Path.is_file, folder.rglob("*"))))
+
+    def _time_after(self, seconds: float) -> int:
+        """Training time, not the time of sending: MLflow merges a repeat only if that is equal."""
+        return int(self._info.start_time + 1000 * seconds)
+
+
+def _tags_of(event: Event) -> dict[str, str]:
+    facts: dict[str, object] = {}
+    if isinstance(event, Started):
+        facts = {"workers": event.workers, "restarts": event.restarts, "device": event.device}
+        facts |= {"parameters": event.parameters, "outcome": "running"}
+    if isinstance(event, Finished):
+        facts = {"outcome": ": ".join(filter(None, [event.result.state, event.result.reason]))}
+    return {name: _shortened(str(value)) for name, value in facts.items()}
+
+
+def _parameters(config: Mapping[str, Any]) -> dict[str, str]:
+    def leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in tree.items():
+            if isinstance(value, Mapping):
+                yield from leaves(value, f"{prefix}{name}.")
+            else:
+                yield f"{prefix}{name}", value
+
+    keys = Keys()
+    return {
+        keys[name]: _shortened(value if isinstance(value, str) else json.dumps(value))
+        for name, value in leaves(config, "")
+    }
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
+
+
+def _in_short(error: BaseException) -> str:
+    """MLflow wraps a plain "Connection refused" in four layers of text."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OSError) and cause.strerror:
+            return str(cause)
+        cause = cause.__cause__ or cause.__context__
+    return _shortened(re.sub(r"\s+", " ", redact(str(error))).strip())

@@ -1,0 +1,175 @@
+"""One picture that explains a run."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from distsess.control.events import Event, RolledBack, Started, Trained, Validated
+from distsess.control.result import Result
+from distsess.files import absolute, is_remote
+
+KEPT, ABANDONED, SHADE = "#1f5fa8", "#9aa0a6", "#f0f1f3"
+READING, CANDIDATE, ROLLBACK, INK = "#7fb2e5", "#1a9150", "#d1492e", "#444a52"
+E = TypeVar("E", bound=Event)
+_EARLY = 0.15  # the first part of a run, whose large values would flatten all the rest
+
+
+def run_name(run_dir: str) -> str:
+    """The folder's own name, without an S3 URI's options."""
+    return Path(run_dir.partition("?")[0] if is_remote(run_dir) else absolute(run_dir)).name
+
+
+def draw(name: str, events: Sequence[Event], result: Result) -> Figure:
+    trained = [event for event in _of(Trained, events) if "loss" in event.metrics]
+    windows, rollbacks = _of(Validated, events), _of(RolledBack, events)
+    heights = [3.0, 2.0, 1.0] if windows else [3.0, 1.0]
+    figure = Figure(figsize=(10, 1.4 + sum(heights)), dpi=130, layout="constrained")
+    panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    for axes in panels:
+        _frame(axes, rollbacks)
+    if windows:
+        _validation(panels[0], windows, rollbacks)
+    steps, losses = [e.spent.updates for e in trained], [e.metrics["loss"] for e in trained]
+    _branches(panels[-2], steps, losses, rollbacks)
+    _focus(panels[-2], steps, losses)
+    panels[-2].set_ylabel("training loss")
+    _rate(panels[-1], events)
+    _restarts(panels[-1], _of(Started, events)[1:])
+
+    panels[-1].set_xlim(0, 1.02 * max(result.spent.updates, 1))
+    panels[-1].set_xlabel("updates spent")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    panels[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    figure.suptitle(_cut(name, 70), weight="bold", size=14, parse_math=False)
+    panels[0].set_title(_summary(result, windows), size=10, color=INK, parse_math=False)
+    legend = {
+        label: handle
+        for axes in panels
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if legend:
+        figure.legend(
+            legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False
+        )
+    figure.align_ylabels()
+    return figure
+
+
+def _of(kind: type[E], events: Sequence[Event]) -> list[E]:
+    return [event for event in events if isinstance(event, kind)]
+
+
+def _frame(axes: Axes, rollbacks: list[RolledBack]) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#dfe1e5", linewidth=0.6)
+    axes.set_axisbelow(True)
+    for back in rollbacks:
+        now = back.spent.updates
+        axes.axvspan(back.to_spent_updates, now, color=SHADE, zorder=0, linewidth=0)
+        axes.axvline(now, color=ROLLBACK, linewidth=0.9, label="roll-back")
+
+
+def _branches(
+    axes: Axes, steps: Sequence[int], values: Sequence[float], rollbacks: list[RolledBack]
+) -> None:
+    """A line for each stretch between roll-backs, grey from where it was later abandoned."""
+    x, y = np.array(steps), np.array(values, dtype=float)
+    lost = np.zeros(len(x), dtype=bool)
+    for back in rollbacks:
+        lost |= (x > back.to_spent_updates) & (x <= back.spent.updates)
+    stretch = np.searchsorted([back.spent.updates for back in rollbacks], x)
+    marker = "." if len(x) < 100 else ""
+    for number in np.unique(stretch):
+        inside = stretch == number
+        if (inside & lost).any():
+            axes.plot(x[inside], y[inside], color=ABANDONED, marker=marker, label="abandoned")
+        if (kept := inside & ~lost).any():
+            axes.plot(x[kept], y[kept], color=KEPT, marker=marker, zorder=3, label="kept")
+
+
+def _validation(axes: Axes, windows: list[Validated], rollbacks: list[RolledBack]) -> None:
+    steps = [w.spent.updates - back for w in windows for back in reversed(range(len(w.readings)))]
+    readings = [reading for window in windows for reading in window.readings]
+    axes.scatter(steps, readings, s=9, color=READING, linewidths=0, zorder=2, label="reading")
+    centres, values = [w.centre_spent_updates for w in windows], [w.value for w in windows]
+    _branches(axes, centres, values, rollbacks)
+    promoted = {w.centre_spent_updates: w.value for w in windows if w.improved}
+    if promoted:
+        *earlier, best = promoted.items()
+        if earlier:
+            x, y = zip(*earlier, strict=True)
+            axes.scatter(x, y, s=26, color=CANDIDATE, zorder=4, label="candidate")
+        axes.scatter(*best, s=230, marker="*", color=CANDIDATE, ec="white", zorder=5, label="best")
+    for back in rollbacks:
+        if (level := promoted.get(back.to_spent_updates)) is not None:
+            arrow = {"arrowstyle": "->", "color": ROLLBACK, "shrinkA": 0, "shrinkB": 4}
+            to, start = (back.to_spent_updates, level), (back.spent.updates, level)
+            axes.annotate("", to, start, arrowprops=arrow)
+    _focus(axes, steps, readings, always=list(promoted.values())[-1:])
+    axes.set_ylabel(f"validation {_cut(windows[-1].metric, 24)}", parse_math=False)
+
+
+def _focus(
+    axes: Axes, steps: Sequence[int], values: Sequence[float], always: Sequence[float] = ()
+) -> None:
+    """Lets the first fall and rare spikes leave the panel, if they would hide the rest."""
+    x, y = np.array(steps), np.array(values, dtype=float)
+    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
+    if len(y) < 20:
+        return
+    late = y[x >= _EARLY * x.max()]
+    low, high = np.percentile([*late, *always], [2, 98])
+    reach = high - low
+    shown = np.array([*y[(y >= low - reach) & (y <= high + reach)], *always])
+    if reach and np.ptp(y) > 1.5 * np.ptp(shown):
+        margin = 0.08 * np.ptp(shown)
+        axes.set_ylim(shown.min() - margin, shown.max() + margin)
+        note = f"full range {y.min():.4g} to {y.max():.4g}"
+        box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 2}
+        axes.annotate(note, (0.99, 0.98), xycoords=axes, ha="right", va="top", size=8, bbox=box)
+
+
+def _rate(axes: Axes, events: Sequence[Event]) -> None:
+    rates = [event.learning_rate for event in events]
+    axes.step([event.spent.updates for event in events], rates, where="post", color=INK)
+    axes.set_ylabel("learning rate")
+    if rates and max(rates) > 1000 * min(rates) > 0 and _of(RolledBack, events):
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(0, 1.15 * max(rates, default=0) or 1)
+
+
+def _restarts(axes: Axes, starts: list[Started]) -> None:
+    if starts:
+        steps = [start.spent.updates for start in starts]
+        foot = axes.get_xaxis_transform()
+        axes.plot(steps, [0.08] * len(steps), "^", color=INK, transform=foot, label="restart")
+
+
+def _summary(result: Result, windows: list[Validated]) -> str:
+    reason = f" ({_cut(result.reason, 50)})" if result.reason else ""
+    count = len(result.rollbacks)
+    run = (
+        f"{result.state.capitalize()}{reason}: {result.spent.updates:,} updates in "
+        f"{timedelta(seconds=round(result.spent.seconds))}, "
+        f"{count or 'no'} roll-back{'' if count == 1 else 's'}"
+    )
+    scores = []
+    if (best := result.candidate) and windows and best.value is not None:
+        metric = _cut(windows[-1].metric, 24)
+        scores.append(f"Best {metric} {best.value:.5g} at epoch {best.epoch}, update {best.update}")
+    if result.test:
+        first = list(result.test.items())[:3]
+        scores.append("Test " + ", ".join(f"{_cut(k, 14)} {value:.5g}" for k, value in first))
+    return "\n".join(filter(None, [run, ".  ".join(scores)]))
+
+
+def _cut(text: str, length: int) -> str:
+    line = "".join(letter if letter.isprintable() else " " for letter in text)
+    return line if len(line) <= length else f"{line[: length - 1]}…"

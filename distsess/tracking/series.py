@@ -1,0 +1,110 @@
+"""Events as MLflow metrics. The part of a name before the slash is its section in MLflow's UI."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from distsess.control.events import (
+    EpochEnded,
+    Event,
+    Finished,
+    RolledBack,
+    Started,
+    Trained,
+    Validated,
+)
+
+_LONGEST_KEY = 230  # of MLflow's 250 characters; the rest is for a prefix or a number
+
+
+class Point(NamedTuple):
+    key: str
+    step: int
+    value: float
+    seconds: float
+
+
+class Keys:
+    """Gives each name a key of its own that MLflow accepts."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, str] = {}
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self._keys:
+            plain = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
+            # MLflow also refuses whatever is not a normalised relative path.
+            plain = "/".join(part.lstrip(".") or "_" for part in plain.split("/"))
+            key = plain = plain[:_LONGEST_KEY].rstrip("/")
+            number = 1
+            while key in self._keys.values():
+                number += 1
+                key = f"{plain}_{number}"
+            self._keys[name] = key
+        return self._keys[name]
+
+
+class Series:
+    """Takes a run's events in order, and gives each metric's points in order of step."""
+
+    def __init__(self) -> None:
+        self._keys = Keys()
+        self._cluster: dict[str, float] = {}
+
+    def points(self, event: Event) -> list[Point]:
+        return [
+            Point(self._keys[name], step, float(value), event.spent.seconds)
+            for step, values in self._values(event)
+            for name, value in values.items()
+        ]
+
+    def _values(self, event: Event) -> Iterator[tuple[int, Mapping[str, float]]]:
+        now = event.spent.updates
+        match event:
+            case Started():
+                self._cluster = {"workers": event.workers, "restarts": event.restarts}
+                yield now, _under("cluster", self._cluster)
+            case Trained():
+                yield now, _under("cluster", self._cluster)
+                yield now, _under("train", event.metrics)
+                yield now, {"optimizer/learning_rate": event.learning_rate}
+                yield now, {"optimizer/gradient_norm": event.gradient_norm}
+                yield now, _speed(event)
+            case Validated():
+                yield from _window(event)
+            case RolledBack():
+                yield now, {"window/rolled_back_to_step": event.to_spent_updates}
+            case EpochEnded():
+                yield now, _under("epoch", event.metrics)
+            case Finished():
+                yield now, _under("test", event.result.test or {})
+
+
+def _window(event: Validated) -> Iterator[tuple[int, Mapping[str, float]]]:
+    now = event.spent.updates
+    for step, reading in enumerate(event.readings, now - len(event.readings) + 1):
+        yield step, {"window/reading": reading}
+    yield now, {"window/value": event.value, "window/best": event.best}
+    if event.improved:
+        yield event.centre_spent_updates, {"window/candidate": event.value}
+    for split, metrics in event.metrics.items():
+        yield event.centre_spent_updates, _under(section_of(split), metrics)
+
+
+def section_of(split: str) -> str:
+    """Keeps a monitored `train` or `test` apart from the training batches and the test pass."""
+    return split if split == "validation" else f"monitor/{split}"
+
+
+def _speed(event: Trained) -> dict[str, float]:
+    training = event.seconds.get("data", 0.0) + event.seconds.get("step", 0.0)
+    if training <= 0:
+        return {}
+    amounts = {"samples": event.samples, "updates": event.updates, "targets": event.count}
+    rates = {f"speed/{name}_per_second": amount / training for name, amount in amounts.items()}
+    whole = sum(event.seconds.values())
+    return rates | {f"time_share/{name}": part / whole for name, part in event.seconds.items()}
+
+
+def _under(section: str, values: Mapping[str, float]) -> dict[str, float]:
+    return {f"{section}/{name}": value for name, value in values.items()}
