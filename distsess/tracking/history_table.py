@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 
 from distsess.control.events import EpochEnded, Event, RolledBack, Started, Trained, Validated
-from distsess.tracking.series import section_of
+from distsess.tracking.names import section_of
 
 Row = dict[str, str | float]
 _FIRST_COLUMNS = (

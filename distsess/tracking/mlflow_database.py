@@ -1,10 +1,11 @@
 """The SQLite store that sibling runs share."""
 
+import sqlite3
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-from sqlalchemy import URL, make_url
+from sqlalchemy import URL, Engine, event, make_url
 
 from distsess.files import sync
 
@@ -25,8 +26,19 @@ def prepare_database(uri: str) -> str:
             partial = path.with_name(f".{path.name}.partial")
             partial.unlink(missing_ok=True)
             partial.with_name(f"{partial.name}-journal").unlink(missing_ok=True)
-            partial_uri = URL.create("sqlite", database=str(partial)).render_as_string()
-            SqlAlchemyStore(partial_uri, artifacts).engine.dispose()
+            _create(partial, artifacts)
             sync(partial)
             partial.rename(path)
     return artifacts
+
+
+def _create(path: Path, artifacts: str) -> None:
+    def skip_syncs(connection: sqlite3.Connection, _: object) -> None:
+        connection.execute("PRAGMA synchronous = OFF")  # there would be hundreds
+
+    event.listen(Engine, "connect", skip_syncs)
+    try:
+        uri = URL.create("sqlite", database=str(path)).render_as_string()
+        SqlAlchemyStore(uri, artifacts).engine.dispose()
+    finally:
+        event.remove(Engine, "connect", skip_syncs)

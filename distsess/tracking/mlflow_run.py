@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ from distsess.control.events import Event, Finished, Started
 from distsess.control.result import Result
 from distsess.errors import RunError
 from distsess.redaction import redact
-from distsess.tracking.picture import draw, run_name
-from distsess.tracking.series import Keys, Point, Series
+from distsess.tracking.names import Keys, run_name
+from distsess.tracking.series import Point, Series
 
 ID_TAG = "distsess.run_id"
 STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
@@ -64,6 +63,8 @@ class MlflowRun:
 
     def upload(self, folder: Path, result: Result) -> None:
         """The folder's files, with the configuration and the picture."""
+        from distsess.tracking.picture import draw  # a second that metrics should not wait for
+
         text = yaml.safe_dump(dict(self._config), sort_keys=False, allow_unicode=True)
         (folder / "config.yaml").write_text(text, encoding="utf-8")
         draw(self._name, self._events, result).savefig(folder / "report.png")
@@ -73,53 +74,48 @@ class MlflowRun:
     @contextmanager
     def _connected(self) -> Iterator["_Remote"]:
         try:
-            self._remote = self._remote or _Remote(self._client, self._find_or_create())
+            self._remote = self._remote or self._connect()
             yield self._remote
         except Exception as error:
             self._remote = None
             raise RunError(_in_short(error)) from None
 
-    @cached_property
-    def _artifact_root(self) -> str | None:
-        if not self._uri.startswith("sqlite:"):
-            return None  # the server's choice
-        from distsess.tracking.mlflow_database import prepare_database
+    def _connect(self) -> "_Remote":
+        artifact_root = None  # a server chooses its own
+        if self._uri.startswith("sqlite:"):
+            from distsess.tracking.mlflow_database import prepare_database
 
-        return prepare_database(self._uri)
+            artifact_root = prepare_database(self._uri)
+        client = MlflowClient(self._uri)
+        return _Remote(client, self._run_in(client, self._experiment_id(client, artifact_root)))
 
-    @property
-    def _client(self) -> MlflowClient:
-        _ = self._artifact_root
-        return MlflowClient(self._uri)
-
-    def _experiment_id(self) -> str:
+    def _experiment_id(self, client: MlflowClient, artifact_root: str | None) -> str:
         name = self._config["tracking"]["experiment"]
-        found: Experiment | None = self._client.get_experiment_by_name(name)
+        found: Experiment | None = client.get_experiment_by_name(name)
         if found is None:
             try:
-                return self._client.create_experiment(name, self._artifact_root)
+                return client.create_experiment(name, artifact_root)
             except MlflowException:  # a sibling run may have been quicker
-                if (found := self._client.get_experiment_by_name(name)) is None:
+                if (found := client.get_experiment_by_name(name)) is None:
                     raise
         if found.lifecycle_stage == "deleted":
             raise RunError(f"the experiment {name!r} is deleted; restore it or name another")
         return str(found.experiment_id)
 
-    def _find_or_create(self) -> Run:
-        experiment_id = self._experiment_id()
-        runs = self._client.search_runs(
+    def _run_in(self, client: MlflowClient, experiment_id: str) -> Run:
+        runs = client.search_runs(
             [experiment_id], f"tags.`{ID_TAG}` = '{self._run_id}'", ViewType.ALL
         )
         if not runs:
             tags = {ID_TAG: self._run_id, "mlflow.source.name": f"distsess {__version__}"}
-            return self._client.create_run(experiment_id, int(1000 * self._began), tags, self._name)
+            return client.create_run(experiment_id, int(1000 * self._began), tags, self._name)
         live = [run for run in runs if run.info.lifecycle_stage != "deleted"]
         if not live:
             raise RunError(f"its run {runs[0].info.run_id} is deleted; restore it to track again")
         run, *twins = sorted(live, key=lambda run: -len(run.data.params))
         for twin in twins:
             if not twin.data.params:  # from a request that arrived after its sender had given up
-                self._client.delete_run(twin.info.run_id)
+                client.delete_run(twin.info.run_id)
         return run
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -12,17 +11,11 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from distsess.control.events import Event, RolledBack, Started, Trained, Validated
 from distsess.control.result import Result
-from distsess.files import absolute, is_remote
 
 KEPT, ABANDONED, SHADE = "#1f5fa8", "#9aa0a6", "#f0f1f3"
 READING, CANDIDATE, ROLLBACK, INK = "#7fb2e5", "#1a9150", "#d1492e", "#444a52"
 E = TypeVar("E", bound=Event)
 _EARLY = 0.15  # the first part of a run, whose large values would flatten all the rest
-
-
-def run_name(run_dir: str) -> str:
-    """The folder's own name, without an S3 URI's options."""
-    return Path(run_dir.partition("?")[0] if is_remote(run_dir) else absolute(run_dir)).name
 
 
 def draw(name: str, events: Sequence[Event], result: Result) -> Figure:

@@ -1,6 +1,5 @@
 """Events as MLflow metrics. The part of a name before the slash is its section in MLflow's UI."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -13,8 +12,7 @@ from distsess.control.events import (
     Trained,
     Validated,
 )
-
-_LONGEST_KEY = 230  # of MLflow's 250 characters; the rest is for a prefix or a number
+from distsess.tracking.names import Keys, section_of
 
 
 class Point(NamedTuple):
@@ -22,26 +20,6 @@ class Point(NamedTuple):
     step: int
     value: float
     seconds: float
-
-
-class Keys:
-    """Gives each name a key of its own that MLflow accepts."""
-
-    def __init__(self) -> None:
-        self._keys: dict[str, str] = {}
-
-    def __getitem__(self, name: str) -> str:
-        if name not in self._keys:
-            plain = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
-            # MLflow also refuses whatever is not a normalised relative path.
-            plain = "/".join(part.lstrip(".") or "_" for part in plain.split("/"))
-            key = plain = plain[:_LONGEST_KEY].rstrip("/")
-            number = 1
-            while key in self._keys.values():
-                number += 1
-                key = f"{plain}_{number}"
-            self._keys[name] = key
-        return self._keys[name]
 
 
 class Series:
@@ -89,11 +67,6 @@ def _window(event: Validated) -> Iterator[tuple[int, Mapping[str, float]]]:
         yield event.centre_spent_updates, {"window/candidate": event.value}
     for split, metrics in event.metrics.items():
         yield event.centre_spent_updates, _under(section_of(split), metrics)
-
-
-def section_of(split: str) -> str:
-    """Keeps a monitored `train` or `test` apart from the training batches and the test pass."""
-    return split if split == "validation" else f"monitor/{split}"
 
 
 def _speed(event: Trained) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """An object that lives in a child process, which can be ended at any instant."""
 
+import gc
 import os
 import pickle
 import queue
@@ -56,6 +57,7 @@ class Sidecar:
 
 
 def _serve(kind: str) -> None:
+    gc.set_threshold(100_000)  # the default spends a second looking through fresh imports
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever libraries print must not mix with the replies
     requests: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
