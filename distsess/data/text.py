@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import unicodedata
 import zlib
 from collections import Counter
@@ -13,7 +14,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from distsess import files
-from distsess.errors import InputError
+from distsess.errors import InputError, suggestion
 
 
 def _known_encoding(name: str) -> str:
@@ -69,3 +70,33 @@ def count_words(uri: str, encoding: str) -> tuple[Counter[str], int]:
     folder = files.cached("word-counts-1", [files.digest(uri), encoding], count)
     counts, sentences = json.loads((folder / "counts.json").read_text())
     return Counter(counts), sentences
+
+
+def is_json_lines(uri: str) -> bool:
+    return uri.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
+
+
+def read_documents(uri: str, encoding: str, field: str) -> Iterator[str]:
+    """The text of each line, or in JSON Lines its `field`. A blank line gives an empty string."""
+    as_json = is_json_lines(uri)
+    for number, line in read_lines(uri, encoding):
+        text = line.strip()
+        yield _text_in(text, field, f"{uri}, line {number}") if text and as_json else text
+
+
+def _text_in(line: str, field: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", error)
+        raise InputError(f"{place}: expected one JSON object on each line: {cause}") from None
+    if not isinstance(record, dict):
+        raise InputError(f"{place}: expected one JSON object on each line")
+    if field not in record:
+        raise InputError(f"{place}: no key {field!r} (task.field); {suggestion(field, record)}")
+    text = record[field]
+    if not isinstance(text, str):
+        raise InputError(f"{place}: expected text under {field!r} (got {repr(text)[:80]})")
+    if re.search(r"[\ud800-\udfff]", text):
+        raise InputError(f"{place}: the text holds half of a surrogate pair, as if cut short")
+    return text

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
@@ -135,9 +135,3 @@ def _membership(fields: Mapping[str, str], format: Format, place: str) -> Member
         pass
     expected = "a whole number" if format == "classes" else "a number such as 0.25"
     raise InputError(f"{place}: expected {expected} as the {name} (got {fields[name][:80]!r})")
-
-
-def cut(ids: Sequence[int], length: int | None) -> list[Sequence[int]]:
-    """Consecutive pieces with no overlap. A lone last token predicts nothing, and is dropped."""
-    length = length or len(ids)
-    return [ids[start : start + length] for start in range(0, len(ids) - 1, length)]

@@ -1,29 +1,12 @@
 """The arguments of the `language_model` task."""
 
-import os
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from distsess.control.sections import Count, Fraction, NonNegative, Positive, Section
-from distsess.data.text import Encoding
+from distsess.control.sections import Count, Fraction, Positive, Section
 from distsess.data.vocabulary import Format
-
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-File = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
-
-
-class TrainingFile(Section):
-    path: File
-    """A text file, gzipped if its name ends in `.gz`."""
-    fraction: Annotated[NonNegative, Field(le=1000)] = 1.0
-    """The share of its sequences that each epoch draws afresh. More than 1 repeats them."""
-    weight: Positive = 1.0
-    """Multiplies the training loss of its words."""
+from distsess.tasks.language_model.text_task import File, TextOptions
 
 
 class VocabularyOptions(Section):
@@ -83,24 +66,10 @@ class ModelOptions(Section):
         return self
 
 
-class Options(Section):
-    train: Annotated[list[TrainingFile], Field(min_length=1)]
-    """A text file with one sentence a line, or a list of paths and `{path, fraction, weight}`."""
-    validation: File | None = None
-    """The text that picks the candidate. It is cut as the training text is."""
-    test: File | None = None
-    """The text that the candidate is scored on at the end, in whole sentences."""
-    encoding: Encoding = "utf-8"
-    """The encoding of every text and vocabulary file."""
+class Options(TextOptions):
     sequence_length: Annotated[Count, Field(ge=2)] | None = 100
     """Cut training sentences into pieces of this many tokens, markers included. Null never cuts."""
     exclude_unk: bool = False
     """Leave `<unk>` targets out of the loss and the perplexity."""
     vocabulary: VocabularyOptions = Field(default_factory=VocabularyOptions)
     model: ModelOptions = Field(default_factory=ModelOptions)
-
-    @field_validator("train", mode="before")
-    @classmethod
-    def _accept_bare_paths(cls, train: Any) -> Any:
-        entries = train if isinstance(train, list | tuple) else [train]
-        return [entry if isinstance(entry, dict) else {"path": entry} for entry in entries]

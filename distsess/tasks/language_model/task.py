@@ -12,27 +12,25 @@ import torch
 from distsess.control.sections import parse_section
 from distsess.control.sums import Sum
 from distsess.data.text import count_words, read_lines, split_words
-from distsess.data.text_cache import Sequences, cached_sequences
-from distsess.data.text_mixture import Mixture, Part, Sample
+from distsess.data.text_mixture import Sample
 from distsess.data.vocabulary import (
     END,
     START,
     UNKNOWN,
     Vocabulary,
-    cut,
     frequent_words,
     read_vocabulary,
 )
-from distsess.engine.task import Task
-from distsess.errors import InputError
 from distsess.tasks.language_model.batch import Batch, lay_out
 from distsess.tasks.language_model.bodies import State
 from distsess.tasks.language_model.network import Network
 from distsess.tasks.language_model.options import Options
-from distsess.tasks.language_model.perplexity import with_perplexity
+from distsess.tasks.language_model.text_task import TextTask, with_blanks_as
 
 
-class LanguageModel(Task):
+class LanguageModel(TextTask):
+    options: Options
+
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
 
@@ -41,9 +39,8 @@ class LanguageModel(Task):
         return Vocabulary(**self.assets["vocabulary"])
 
     def files(self) -> list[str]:
-        options = self.options
-        others = [options.validation, options.test, options.vocabulary.path]
-        return [file.path for file in options.train] + [path for path in others if path]
+        listed = self.options.vocabulary.path
+        return super().files() + ([listed] if listed else [])
 
     def prepare(self) -> None:
         if "vocabulary" in self.assets:
@@ -70,36 +67,23 @@ class LanguageModel(Task):
     def model(self) -> Network:
         return Network(self.vocabulary, self.options.model)
 
-    def dataset(self, split: str) -> Mixture | None:
-        options, length = self.options, self.options.sequence_length
-        if split == "train":
-            parts = [Part(self._open(f.path, length), f.fraction, f.weight) for f in options.train]
-            if not any(part.size for part in parts):
-                raise InputError("task.train: these fractions leave no sequence in an epoch")
-            return Mixture(parts, self.seed)
-        if split == "validation" and options.validation:
-            return Mixture([Part(self._open(options.validation, length))])
-        if split == "test" and options.test:
-            return Mixture([Part(self._open(options.test))])
-        return None
+    def encode_file(self, path: str) -> Iterator[Sequence[int]]:
+        for _, line in read_lines(path, self.options.encoding):
+            yield self.vocabulary.encode(line) if line.strip() else []
 
-    def read(self, path: str) -> Mixture:
-        """Blank lines keep their places, so that predictions line up with the file."""
-        return Mixture([Part(self._open(path, keep_blank=True))])
+    def cut(self, ids: Sequence[int]) -> list[Sequence[int]]:
+        """Pieces with no overlap. A lone last token predicts nothing, and is dropped."""
+        length = self.options.sequence_length or len(ids)
+        return [ids[start : start + length] for start in range(0, len(ids) - 1, length)]
 
-    def lengths(self, dataset: Mixture, indices: Sequence[int]) -> list[int]:
-        return [max(len(sample.tokens) - 1, 1) for sample in dataset.__getitems__(indices)]
+    def recipe(self, path: str) -> Any:
+        return [self.vocabulary.words, self.options.sequence_length]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        # A blank line is predicted as the empty sentence, and counts towards no metric.
-        blank = Sample(np.array(self.vocabulary.encode("")), weight=0.0)
-        return lay_out([s if len(s.tokens) else blank for s in samples], self._scored)
+        return lay_out(with_blanks_as(self.vocabulary.encode(""), samples), self._scored)
 
     def measure(self, model: Network, batch: Batch) -> dict[str, Sum]:
         return {"loss": Sum((model.losses(batch.segments) * batch.weights).sum(), batch.counted)}
-
-    def summarize(self, sums: Mapping[str, Sum]) -> dict[str, float]:
-        return with_perplexity(sums)
 
     def predict(self, model: Network, batch: Batch) -> dict[str, Any]:
         """Natural logarithms, `</s>` included. A word that is left out has NaN and adds nothing."""
@@ -117,7 +101,6 @@ class LanguageModel(Task):
 
     @torch.no_grad()
     def sample(self, model: Network, prefix: str, temperature: float, max_length: int) -> str:
-        """A sentence that goes on from `prefix`, drawn with torch's generator."""
         vocabulary = self.vocabulary
         barred = torch.from_numpy(~self._scored)
         barred[vocabulary.ids[START]] = True
@@ -142,14 +125,3 @@ class LanguageModel(Task):
         scored = np.array(self.vocabulary.probabilities) > 0
         scored[self.vocabulary.ids[UNKNOWN]] &= not self.options.exclude_unk
         return scored
-
-    def _open(self, path: str, length: int | None = None, keep_blank: bool = False) -> Sequences:
-        def sequences() -> Iterator[Sequence[int]]:
-            for _, line in read_lines(path, self.options.encoding):
-                if line.strip():
-                    yield from cut(self.vocabulary.encode(line), length)
-                elif keep_blank:
-                    yield []
-
-        recipe = [self.vocabulary.words, self.options.encoding, length, keep_blank]
-        return cached_sequences(path, recipe, sequences())

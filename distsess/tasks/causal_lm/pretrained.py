@@ -1,0 +1,91 @@
+"""Hugging Face models, and the small files that let a run rebuild one with no hub or folder."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distsess import files
+from distsess.errors import InputError
+
+# Maps bytes to characters one to one, so that a binary tokenizer model fits in JSON too.
+_BYTES = "latin-1"
+
+
+def library() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise InputError(
+            "causal_lm needs the transformers package: pip install 'distsess[causal-lm]'"
+        ) from None
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def describe(name: str) -> dict[str, str]:
+    """The content of a model's configuration and tokenizer files, by file name."""
+    hf = library()
+    with _loading(name) as source, tempfile.TemporaryDirectory() as folder:
+        config = hf.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        # An encoder would load too, and learn to copy the token that it is asked to predict.
+        encoder = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING
+        if encoder and not getattr(config, "is_decoder", False):
+            raise ValueError(f"{config.model_type} is not a causal language model")
+        tokenizer = hf.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
+            raise ValueError("it needs a tokenizer that has an end-of-text token")
+        config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        with suppress(OSError):  # not every model has one
+            hf.GenerationConfig.from_pretrained(source).save_pretrained(folder)
+        saved = sorted(filter(Path.is_file, Path(folder).iterdir()))
+        return {file.name: file.read_bytes().decode(_BYTES) for file in saved}
+
+
+def load_pretrained(name: str) -> Any:
+    with _loading(name) as source:
+        kind = library().AutoModelForCausalLM
+        return kind.from_pretrained(source, dtype=torch.float32, trust_remote_code=False).train()
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[str]:
+    source = Path(name).expanduser()
+    try:
+        yield str(source) if source.exists() else name
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"task.model: {name} cannot be loaded: {cause}") from None
+
+
+class Description:
+    """What `describe` returned, as objects."""
+
+    def __init__(self, contents: Mapping[str, str]) -> None:
+        self._contents = contents
+        self.folder = files.cached("model-descriptions", contents, self.write)
+
+    def write(self, folder: Path) -> None:
+        for name, content in self._contents.items():
+            (folder / Path(name).name).write_bytes(content.encode(_BYTES))
+
+    @cached_property
+    def config(self) -> Any:
+        return library().AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return library().AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+
+    def untrained_model(self) -> Any:
+        hf = library()
+        kind = hf.AutoModelForCausalLM
+        model = kind.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+        if "generation_config.json" in self._contents:
+            model.generation_config = hf.GenerationConfig.from_pretrained(self.folder)
+        return model

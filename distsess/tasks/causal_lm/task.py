@@ -1,0 +1,142 @@
+"""Joins text files and a Hugging Face model into a Task."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from distsess.control.sections import Count, parse_section
+from distsess.control.sums import Sum
+from distsess.data.text import is_json_lines, read_documents
+from distsess.data.text_mixture import Sample
+from distsess.errors import InputError
+from distsess.tasks.causal_lm.batch import Batch, lay_out, token_losses
+from distsess.tasks.causal_lm.pretrained import Description, describe, library, load_pretrained
+from distsess.tasks.language_model.text_task import File, TextOptions, TextTask, with_blanks_as
+
+_LINES_AT_ONCE = 256
+
+
+class Options(TextOptions):
+    model: File
+    """A name on the Hugging Face hub, or a folder that `save_pretrained` wrote."""
+    field: Annotated[str, Field(min_length=1)] = "text"
+    """The key that holds the text in files named `.jsonl`, `.ndjson` or `.json`."""
+    sequence_length: Count = 512
+    """The most tokens that the model reads at once, or its own limit if that is lower."""
+
+
+class CausalLM(TextTask):
+    options: Options
+
+    def __init__(self, **arguments: Any) -> None:
+        self.options = parse_section(Options, arguments, "task")
+        self._prepared = False
+        library()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A description names a folder in this machine's cache."""
+        return {key: value for key, value in vars(self).items() if key != "_description"}
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._description.tokenizer
+
+    def prepare(self) -> None:
+        self._prepared = True
+        if "description" not in self.assets:
+            self.assets["description"] = describe(self.options.model)
+
+    def defaults(self) -> Mapping[str, Any]:
+        return {
+            "batch": {"size": 8},
+            "optimizer": {"name": "adamw", "lr": 5e-5, "clip_norm": 1.0},
+            "validation": {"metric": "perplexity", "readings": 1, "patience": 0},
+            "stop": {"max_epochs": 3},
+        }
+
+    def model(self) -> Any:
+        """A run that is being loaded is not prepared, and brings its own weights."""
+        if self._prepared:
+            return load_pretrained(self.options.model)
+        return self._description.untrained_model()
+
+    def encode_file(self, path: str) -> Iterator[Sequence[int]]:
+        documents = read_documents(path, self.options.encoding, self.options.field)
+        while texts := list(islice(documents, _LINES_AT_ONCE)):
+            for text, ids in zip(texts, self._encode(texts), strict=True):
+                yield ids if text else []
+
+    def cut(self, ids: Sequence[int]) -> list[Sequence[int]]:
+        """A piece starts with the last token of the one before, so each is a target just once."""
+        window = self._window
+        return [ids[start : start + window + 1] for start in range(0, len(ids) - 1, window)]
+
+    def recipe(self, path: str) -> Any:
+        field = is_json_lines(path) and self.options.field
+        return [self._description.folder.name, field, self._window]
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        return lay_out(with_blanks_as(self._markers, samples), self.cut)
+
+    def measure(self, model: Any, batch: Batch) -> dict[str, Sum]:
+        return {"loss": Sum((token_losses(model, batch) * batch.weights).sum(), batch.counted)}
+
+    def predict(self, model: Any, batch: Batch) -> dict[str, Any]:
+        """Natural logarithms, the end-of-text token included."""
+        by_token = (-token_losses(model, batch)).detach().double().cpu().split(batch.lengths)
+        return {
+            "log_probability": [float(text.sum()) for text in by_token],
+            "targets": batch.lengths,
+            "token_log_probabilities": [text.tolist() for text in by_token],
+        }
+
+    def sample(self, model: Any, prefix: str, temperature: float, max_length: int) -> str:
+        ids = torch.tensor(self._encode([prefix]), device=model.device)[:, :-1]
+        room = (self._limit or ids.shape[1] + max_length) - ids.shape[1]
+        if room < 1:
+            raise InputError(f"--prefix: it fills the model's {self._limit} positions")
+        drawing = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+        [drawn] = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(max_length, room),
+            eos_token_id=self.tokenizer.eos_token_id,
+            pad_token_id=self.tokenizer.eos_token_id,
+            do_sample=bool(temperature),
+            **drawing,
+        )
+        return str(self.tokenizer.decode(drawn, skip_special_tokens=True))
+
+    def export(self, model: Any, folder: Path) -> None:
+        """Writes what `from_pretrained` loads, for the model and for its tokenizer."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self._description.write(folder)
+        model.save_pretrained(folder)
+
+    @cached_property
+    def _description(self) -> Description:
+        return Description(self.assets["description"])
+
+    @cached_property
+    def _limit(self) -> int | None:
+        return getattr(self._description.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def _window(self) -> int:
+        return min(self.options.sequence_length, self._limit or self.options.sequence_length)
+
+    @cached_property
+    def _markers(self) -> tuple[int, int]:
+        """Where there is no start token, the end of the text before stands for it."""
+        start, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        return end if start is None else start, end
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        start, end = self._markers
+        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)
+        return [[start, *ids, end] for ids in encoded["input_ids"]]

@@ -1,0 +1,118 @@
+"""What `language_model` and `causal_lm` share: their text files, splits and perplexity."""
+
+import math
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field, field_validator
+
+from distsess.control.sections import NonNegative, Positive, Section
+from distsess.control.sums import Sum
+from distsess.data.text import Encoding
+from distsess.data.text_cache import Sequences, cached_sequences
+from distsess.data.text_mixture import Mixture, Part, Sample
+from distsess.engine.task import Task
+from distsess.errors import InputError
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+File = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+
+
+class TrainingFile(Section):
+    path: File
+    """A text file, gzipped if its name ends in `.gz`."""
+    fraction: Annotated[NonNegative, Field(le=1000)] = 1.0
+    """The share of its sequences that each epoch draws afresh. More than 1 repeats them."""
+    weight: Positive = 1.0
+    """Multiplies the training loss of its tokens."""
+
+
+class TextOptions(Section):
+    train: Annotated[list[TrainingFile], Field(min_length=1)]
+    """A file with one text a line, or a list of paths and `{path, fraction, weight}`."""
+    validation: File | None = None
+    """The text that picks the candidate. It is cut as the training text is."""
+    test: File | None = None
+    """The text that the candidate is scored on at the end."""
+    encoding: Encoding = "utf-8"
+    """The encoding of every input file."""
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _accept_bare_paths(cls, train: Any) -> Any:
+        entries = train if isinstance(train, list | tuple) else [train]
+        return [entry if isinstance(entry, dict) else {"path": entry} for entry in entries]
+
+
+class TextTask(Task):
+    options: TextOptions
+
+    @abstractmethod
+    def encode_file(self, path: str) -> Iterator[Sequence[int]]:
+        """The token ids of each line, markers included, or none for a blank line."""
+
+    @abstractmethod
+    def cut(self, ids: Sequence[int]) -> Sequence[Sequence[int]]:
+        """The pieces of a line that training takes."""
+
+    @abstractmethod
+    def recipe(self, path: str) -> Any:
+        """Whatever those two depend on beside the file's content and encoding, as JSON."""
+
+    @abstractmethod
+    def sample(self, model: Any, prefix: str, temperature: float, max_length: int) -> str:
+        """A text that goes on from `prefix`, drawn with torch's generator."""
+
+    def files(self) -> list[str]:
+        others = [self.options.validation, self.options.test]
+        return [file.path for file in self.options.train] + [path for path in others if path]
+
+    def dataset(self, split: str) -> Mixture | None:
+        options = self.options
+        if split == "train":
+            parts = [
+                Part(self._open(f.path, cut=True), f.fraction, f.weight) for f in options.train
+            ]
+            if not any(part.size for part in parts):
+                raise InputError("task.train: these fractions leave no sequence in an epoch")
+            return Mixture(parts, self.seed)
+        if split == "validation" and options.validation:
+            return Mixture([Part(self._open(options.validation, cut=True))])
+        if split == "test" and options.test:
+            return Mixture([Part(self._open(options.test))])
+        return None
+
+    def read(self, path: str) -> Mixture:
+        """Blank lines keep their places, so that predictions line up with the file."""
+        return Mixture([Part(self._open(path, keep_blank=True))])
+
+    def lengths(self, dataset: Mixture, indices: Sequence[int]) -> list[int]:
+        return [max(len(sample.tokens) - 1, 1) for sample in dataset.__getitems__(indices)]
+
+    def summarize(self, sums: Mapping[str, Sum]) -> dict[str, float]:
+        loss = sums["loss"].mean
+        try:
+            return {"loss": loss, "perplexity": math.exp(loss)}
+        except OverflowError:
+            return {"loss": loss, "perplexity": math.inf}
+
+    def _open(self, path: str, cut: bool = False, keep_blank: bool = False) -> Sequences:
+        def sequences() -> Iterator[Sequence[int]]:
+            for ids in self.encode_file(path):
+                if ids or keep_blank:
+                    yield from self.cut(ids) if cut else [ids]
+
+        recipe = [self.recipe(path), self.options.encoding, cut, keep_blank]
+        return cached_sequences(path, recipe, sequences())
+
+
+def with_blanks_as(empty_text: Sequence[int], samples: Sequence[Sample]) -> list[Sample]:
+    """A blank line is predicted as the empty text, and its weight of 0 keeps it out of metrics."""
+    return [s if len(s.tokens) else Sample(np.array(empty_text), 0.0) for s in samples]
