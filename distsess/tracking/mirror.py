@@ -7,7 +7,6 @@ calls, and a hung request can be ended.
 
 import logging
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from typing import Any
 
 from distsess.control.events import Committed, Event, Finished
 from distsess.redaction import redact
+from distsess.tracking.attachment import Attachment
 from distsess.tracking.sidecar import CallError, GoneError, Sidecar
 
 log = logging.getLogger("distsess")
@@ -25,6 +25,7 @@ SECONDS_BETWEEN_SENDS = 2.0
 LONGEST_PAUSE = 30.0
 LAST_PAUSE = 0.3
 LAST_TRIES = 3
+SECONDS_TO_LET_GO = 0.5
 _DEFAULTS = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -40,7 +41,7 @@ class Mirror:
 
     `history` is what the run has already committed. `remember(mlflow_run_id, complete)` is told
     when the MLflow run is known, and again when all is sent. `attach(folder)` writes a finished
-    run's further artifacts. Both are called on the mirror's thread.
+    run's further artifacts. Both are called on background threads.
     """
 
     def __init__(
@@ -58,13 +59,14 @@ class Mirror:
         self._events = list(history)
         self._remember = remember
         self._attach = attach
+        self._attachment: Attachment | None = None
         self._sidecar: Sidecar | None = None
         self._handed = 0  # how many of the events the sidecar has
         self._remembered: tuple[str, bool] | None = None
         self._warned: set[str] = set()
         self._ending = threading.Event()
         self._abandoned = False
-        self._all_sent = False
+        self._lacking: str | None = "part of this run; the next `train` sends it"
         self._thread = threading.Thread(target=self._work, name="distsess-mlflow", daemon=True)
         if find_spec("mlflow"):
             self._thread.start()
@@ -72,23 +74,30 @@ class Mirror:
             log.warning("MLflow is not installed, so this run is not tracked")
 
     def __call__(self, event: Event) -> None:
-        if not isinstance(event, Committed):
-            self._events.append(event)
+        if isinstance(event, Committed) or not self._thread.is_alive():
+            return
+        self._events.append(event)
         if isinstance(event, Finished):
+            if self._attach and event.result.state == "finished":
+                self._attachment = Attachment(self._attach)
+                self._attachment.start()
             self._ending.set()
 
     def close(self, timeout: float) -> bool:
         """Waits at most `timeout` seconds, and says whether everything was sent."""
         self._ending.set()
-        if self._thread.is_alive():
-            self._thread.join(timeout)
-        if self._thread.is_alive():
-            self._abandoned = True
-            if sidecar := self._sidecar:
-                sidecar.kill()
-        if self._thread.ident and not self._all_sent:
-            self._warn("behind", "does not have the whole run; the next `train` sends the rest")
-        return self._all_sent
+        if not self._thread.ident:
+            return False
+        reserve = min(SECONDS_TO_LET_GO, timeout / 2)
+        self._thread.join(timeout - reserve)
+        self._abandoned = True
+        if sidecar := self._sidecar:
+            sidecar.kill()
+        if self._attachment:
+            self._attachment.discard(reserve / 2)
+        if self._lacking:
+            self._warn("behind", f"lacks {self._lacking}")
+        return not self._lacking
 
     def _work(self) -> None:
         pause, tries_left = SECONDS_BETWEEN_SENDS, LAST_TRIES
@@ -97,7 +106,7 @@ class Mirror:
                 last = self._ending.is_set()
                 sent = self._try_to_send(last)
                 if last and sent:
-                    self._all_sent = True
+                    self._lacking = None
                     return
                 if last:
                     tries_left -= 1
@@ -131,10 +140,9 @@ class Mirror:
         sidecar.call("send")
         end = self._events[self._handed - 1]
         if last and isinstance(end, Finished):
-            with tempfile.TemporaryDirectory(prefix="distsess-") as folder:
-                if end.result.state == "finished":
-                    self._write_attachments(Path(folder))
-                sidecar.call("upload", Path(folder), end.result)
+            sidecar.call("upload_report", end.result)
+            if self._attachment:
+                self._send_attachment(sidecar, self._attachment)
             self._note(mlflow_run_id, True)
 
     def _start_sidecar(self) -> Sidecar:
@@ -153,13 +161,13 @@ class Mirror:
             self._sidecar.close()
             self._sidecar = None
 
-    def _write_attachments(self, folder: Path) -> None:
-        if self._attach is None or self._abandoned:
-            return
-        try:
-            self._attach(folder)
-        except Exception as error:
-            self._warn("attach", f"gets no model: {error}")
+    def _send_attachment(self, sidecar: Sidecar, attachment: Attachment) -> None:
+        self._lacking = "only the model; run `train` again, or `distsess export --format mlflow`"
+        attachment.join()
+        if attachment.failure is None:
+            sidecar.call("upload", attachment.folder)
+        elif not self._abandoned:
+            self._warn("attach", f"gets no model: {attachment.failure}")
 
     def _note(self, mlflow_run_id: str, complete: bool) -> None:
         if self._remembered != (mlflow_run_id, complete) and not self._abandoned:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -61,13 +62,17 @@ class MlflowRun:
             self._unsent = []
             remote.set_status(self._status, self._events[-1].spent.seconds)
 
-    def upload(self, folder: Path, result: Result) -> None:
-        """The folder's files, with the configuration and the picture."""
+    def upload_report(self, result: Result) -> None:
+        """The whole configuration and the picture."""
         from distsess.tracking.picture import draw  # a second that metrics should not wait for
 
         text = yaml.safe_dump(dict(self._config), sort_keys=False, allow_unicode=True)
-        (folder / "config.yaml").write_text(text, encoding="utf-8")
-        draw(self._name, self._events, result).savefig(folder / "report.png")
+        with tempfile.TemporaryDirectory(prefix="distsess-") as folder:
+            Path(folder, "config.yaml").write_text(text, encoding="utf-8")
+            draw(self._name, self._events, result).savefig(Path(folder, "report.png"))
+            self.upload(Path(folder))
+
+    def upload(self, folder: Path) -> None:
         with self._connected() as remote:
             remote.upload(folder)
 

@@ -53,3 +53,4 @@ STORY = [
     EpochEnded(*at(40, 0.25), {"loss": 3.0}),
     validated(40, 6.0, best=6.0, rate=0.25),
 ]
+LOSSES = [(step, 100 / step) for step in (10, 20, 30, 40)]

@@ -1,0 +1,61 @@
+"""Drives a Mirror, and reads back what MLflow holds."""
+
+import time
+import uuid
+
+from mlflow import MlflowClient
+from mlflow.entities import ViewType
+
+from distsess.tracking.mirror import Mirror
+from tests.tracking import story
+
+
+class Mirrored:
+    """One run, over any number of starts."""
+
+    def __init__(self, uri, reading_uri=None):
+        self.uri, self.id, self.remembered = uri, uuid.uuid4().hex, []
+        self._reading_uri = reading_uri or uri
+
+    def start(self, events=(), history=(), config=None, attach=None):
+        def remember(*known):
+            self.remembered.append(known)
+
+        mirror = Mirror(self.uri, self.id, config or story.config(), history, remember, attach)
+        for event in events:
+            mirror(event)
+        return mirror
+
+    @property
+    def client(self):
+        return MlflowClient(self._reading_uri)
+
+    @property
+    def run(self):
+        (run,) = live_runs(self.client, f"tags.`distsess.run_id` = '{self.id}'")
+        return run
+
+    def series(self):
+        return series_of(self.client, self.run)
+
+    def wait_for(self, key):
+        wait_until(lambda: self.remembered and key in self.run.data.metrics)
+
+
+def live_runs(client, where=""):
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return client.search_runs(experiments, where, ViewType.ACTIVE_ONLY)
+
+
+def series_of(client, run):
+    return {
+        key: sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, key))
+        for key in run.data.metrics
+    }
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)

@@ -1,0 +1,135 @@
+"""The mirror against the default store, SQLite."""
+
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support.outside import ROOT
+from tests.tracking import story
+from tests.tracking.mirrored import Mirrored, wait_until
+from tests.tracking.story import STORY, finished, started, trained
+
+pytestmark = pytest.mark.cluster
+PATIENCE = 120  # for a busy machine; the bound on `close` has tests of its own
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("my runs")
+
+
+@pytest.fixture
+def mirrored(folder):
+    return Mirrored(f"sqlite:///{folder}/mlflow.db")
+
+
+def test_a_kill_while_the_database_is_made_harms_no_sibling(tmp_path, capfd, caplog):
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    doomed = Mirrored(uri).start([started()])
+    wait_until(lambda: any(path.stat().st_size for path in tmp_path.glob("*.partial")))
+    assert not doomed.close(0)
+    assert not (tmp_path / "mlflow.db").exists()
+    caplog.clear()
+
+    def attach(folder):
+        (folder / "model").mkdir()
+        (folder / "model/weights").write_text("123")
+
+    first, second = Mirrored(uri), Mirrored(uri)
+    mirrors = [run.start([*STORY, finished()], attach=attach) for run in (first, second)]
+    assert [mirror.close(PATIENCE) for mirror in mirrors] == [True, True]
+    assert (capfd.readouterr(), caplog.messages) == (("", ""), [])
+
+    info = first.run.info
+    assert (info.run_name, info.status) == ("story", "FINISHED")
+    assert info.experiment_id == second.run.info.experiment_id
+    assert first.remembered == [(info.run_id, False), (info.run_id, True)]
+    assert first.series() == second.series()
+    assert first.series()["train/loss"] == story.LOSSES
+    artifacts = tmp_path / "mlflow-artifacts" / info.run_id / "artifacts"
+    assert yaml.safe_load((artifacts / "config.yaml").read_text()) == story.config()
+    assert (artifacts / "report.png").read_bytes().startswith(b"\x89PNG")
+    assert (artifacts / "model/weights").read_text() == "123"
+
+
+def test_a_resume_replays_steps_and_changes_parameters(mirrored):
+    task = {"name": "t", "odd key[0]": "é" * 9000}
+    odd = {"acc@1": 1.0, "a[0]": float("nan"), "a{0}": float("inf"), "../x": 4.0, "y" * 300: 5.0}
+    before = story.config(task=task, stop={"max_updates": 30})
+    events = [started(), trained(10, **odd), trained(20), finished("interrupted", 20)]
+    assert mirrored.start(events, config=before).close(PATIENCE)
+    assert mirrored.run.info.status == "KILLED"
+
+    after = story.config(task=task, stop={"max_updates": 40})
+    replay = [started(10, restarts=1, workers=3), trained(20, loss=-1.0), trained(30)]
+    mirror = mirrored.start(replay, history=events[:2], config=after)
+    wait_until(lambda: mirrored.run.info.status == "RUNNING")
+    mirror(trained(40))
+    mirror(finished("failed"))
+    assert mirror.close(PATIENCE)
+
+    run, series = mirrored.run, mirrored.series()
+    assert run.info.status == "FAILED"
+    assert series["train/loss"] == story.LOSSES
+    assert series["cluster/workers"] == [(0, 2), (10, 2), (20, 2), (30, 3), (40, 3)]
+    assert sum(key.startswith("train/") for key in series) == 1 + len(odd)
+    assert (run.data.params["stop.max_updates"], run.data.tags["restarts"]) == ("30", "1")
+    changed = {key: value for key, value in run.data.tags.items() if key.startswith("changed.")}
+    assert changed == {"changed.stop.max_updates": "40"}
+    assert run.data.params["task.odd key_0_"].startswith("ééé")
+
+
+def test_a_failed_attachment_and_a_deleted_run_only_warn(mirrored, caplog):
+    def attach(folder):
+        raise ValueError("cannot be traced")
+
+    assert mirrored.start([*STORY, finished()], attach=attach).close(PATIENCE)
+    assert caplog.messages == [f"MLflow at {mirrored.uri} gets no model: cannot be traced"]
+    run_id = mirrored.run.info.run_id
+    mirrored.client.delete_run(run_id)
+    assert not mirrored.start([finished()], history=STORY).close(PATIENCE)
+    assert sum(f"{run_id} is deleted" in message for message in caplog.messages) == 1
+
+
+def test_a_deleted_experiment_or_a_bad_uri_only_warns(mirrored, caplog):
+    mirrored.client.delete_experiment(mirrored.client.create_experiment("old"))
+    config = story.config(tracking={"experiment": "old"})
+    mirrors = [
+        mirrored.start([*STORY, finished()], config=config),
+        Mirrored("htp://me:hunter2@127.0.0.1").start([*STORY, finished()]),
+    ]
+    assert [mirror.close(PATIENCE) for mirror in mirrors] == [False, False]
+    assert caplog.text.count("the experiment 'old' is deleted") == 1
+    assert caplog.text.count("htp://127.0.0.1 cannot be written to") == 1
+    assert "hunter2" not in caplog.text
+
+
+def test_without_mlflow_it_warns_once(mirrored, caplog, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    assert not mirrored.start([*STORY, finished()]).close(10)
+    assert caplog.messages == ["MLflow is not installed, so this run is not tracked"]
+
+
+ENDLESS_ATTACHMENT = """
+import sys, time, torch
+from distsess.tracking.mirror import Mirror
+from tests.tracking.story import *
+
+def attach(folder):
+    while True:
+        torch.ones(99, 99) @ torch.ones(99, 99)
+
+mirror = Mirror(sys.argv[1], "id", config(), STORY, print, attach)
+mirror(finished())
+began = time.monotonic()
+assert not mirror.close(1) and time.monotonic() - began < 1.5
+assert "mlflow" not in sys.modules
+"""
+
+
+def test_the_process_exits_cleanly_in_the_middle_of_an_attachment(mirrored):
+    command = [sys.executable, "-c", ENDLESS_ATTACHMENT, mirrored.uri]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,85 @@
+"""The mirror against a real server that is down, hung or slow."""
+
+import base64
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import pytest
+
+from tests.support.mlflow_server import Relay
+from tests.tracking import story
+from tests.tracking.mirrored import Mirrored, wait_until
+from tests.tracking.story import STORY, finished
+
+pytestmark = pytest.mark.cluster
+PATIENCE = 120
+
+
+def test_trouble_at_any_time_delays_nothing_and_loses_nothing(server_port):
+    direct = f"http://127.0.0.1:{server_port}"
+    reference = Mirrored(direct)
+    assert reference.start([*STORY, finished()]).close(PATIENCE)
+    expected = reference.series()
+    assert expected["train/loss"] == story.LOSSES
+
+    def suffer(mode, healthy_events):
+        relay = Relay(server_port)
+        mirrored = Mirrored(relay.uri, direct)
+        mirror = mirrored.start(STORY[:healthy_events])
+        if healthy_events:
+            mirrored.wait_for("window/value")
+        relay.mode = mode
+        began = time.monotonic()
+        for event in [*STORY[healthy_events:], finished()]:
+            mirror(event)
+        assert time.monotonic() - began < 0.5
+        if not healthy_events:
+            wait_until(lambda: relay.connections)
+        began = time.monotonic()
+        assert not mirror.close(2)
+        assert time.monotonic() - began < 2.5
+        assert not any(complete for _, complete in mirrored.remembered)
+
+        relay.mode = "up"
+        assert mirrored.start([finished()], history=STORY).close(PATIENCE)
+        relay.close()
+        assert (mirrored.series(), mirrored.run.info.status) == (expected, "FINISHED")
+
+    cases = product(["down", "hung", "slow"], [0, 4, len(STORY)])
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(suffer, *zip(*cases, strict=True)))
+
+
+def test_a_server_that_comes_back_catches_up_and_sees_no_secret(
+    relay, server_port, server_folder, caplog, monkeypatch
+):
+    monkeypatch.setenv("MY_API_KEY", "from-the-environment")
+    uri = relay.uri.replace("://", "://me:in-the-uri@")
+    task = {"name": "t", "password": "in-the-task", "header": "Bearer from-the-environment"}
+    config = story.config(task=task, tracking={"uri": uri})
+    mirrored = Mirrored(uri, f"http://127.0.0.1:{server_port}")
+    relay.mode = "down"
+    mirror = mirrored.start(STORY, config=config)
+    wait_until(lambda: caplog.messages)
+    relay.mode = "up"
+    mirrored.wait_for("epoch/loss")
+    assert mirrored.series()["train/loss"] == story.LOSSES
+    mirror(finished())
+    assert mirror.close(PATIENCE)
+
+    assert len(caplog.messages) == 1
+    assert b"Basic " + base64.b64encode(b"me:in-the-uri") in relay.requests
+    stored = b"".join(path.read_bytes() for path in server_folder.rglob("*") if path.is_file())
+    assert b"Bearer ***" in stored
+    for secret in (b"in-the-uri", b"in-the-task", b"from-the-environment"):
+        assert secret not in stored + relay.requests + caplog.text.encode()
+
+
+def test_a_run_that_a_late_request_created_is_removed(server_port):
+    mirrored = Mirrored(f"http://127.0.0.1:{server_port}")
+    assert mirrored.start(STORY[:3]).close(PATIENCE)
+    first = mirrored.run.info
+    mirrored.client.create_run(first.experiment_id, tags={"distsess.run_id": mirrored.id})
+    assert mirrored.start([finished()], history=STORY).close(PATIENCE)
+    assert mirrored.run.info.run_id == first.run_id
