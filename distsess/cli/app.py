@@ -21,8 +21,8 @@ COMMANDS = [
     # "export",
     # "report",
     # "verify",
-    # "submit",
-    # "manifest",
+    "submit",
+    "manifest",
 ]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

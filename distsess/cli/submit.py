@@ -1,0 +1,61 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from distsess.cli.options import ConfigFile, Overrides
+from distsess.errors import InputError, RunError
+from distsess.redaction import redact
+
+_INTERRUPTED = 75
+_COMMAND_NOT_FOUND = 127
+
+
+def submit(
+    config: ConfigFile,
+    address: Annotated[str, typer.Option(metavar="URL", help="Ray's dashboard: http://HEAD:8265.")],
+    overrides: Overrides = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Print the job's ID and leave it running.")
+    ] = False,
+) -> None:
+    """Train CONFIG as a Ray job, in a copy of the current folder. Ctrl-C saves and stops it."""
+    from distsess.control.config import Config
+    from distsess.deploy import ray_settings
+    from distsess.deploy.entrypoint import entrypoint
+    from distsess.deploy.names import job_name
+
+    settings = Config.from_yaml(config, overrides or ())
+    command = entrypoint(settings)
+
+    from distsess.launch import ray_jobs
+
+    job = ray_jobs.submit(address, job_name(settings.run_dir), command, ray_settings.STOP)
+    print(job.id, flush=True)
+    if detach:
+        return
+    try:
+        status = job.follow(_show)
+    except KeyboardInterrupt:
+        job.stop()
+        _show(f"asked job {job.id} to save and stop; Ctrl-C again leaves without waiting\n")
+        status = job.follow(_show)
+    _exit_as_the_job_did(job.id, status)
+
+
+def _show(text: str) -> None:
+    print(redact(text), end="", file=sys.stderr, flush=True)
+
+
+def _exit_as_the_job_did(job_id: str, status: int | None) -> None:
+    if status is None:
+        _show(f"job {job_id} was stopped; submit it again to resume\n")
+        raise typer.Exit(_INTERRUPTED)
+    if status == _COMMAND_NOT_FOUND:
+        raise InputError("distsess is not installed on the cluster, or not on the PATH of its Ray")
+    if status < 0:
+        raise RunError(f"job {job_id} was killed by signal {-status}; submit it again to resume")
+    if status == 2 and (ignores := [n for n in (".gitignore", ".rayignore") if Path(n).exists()]):
+        _show(f"note: files named in {' and '.join(ignores)} were not sent with the job\n")
+    raise typer.Exit(status)

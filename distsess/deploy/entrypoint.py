@@ -1,0 +1,88 @@
+"""The shell command of a Ray job: `distsess train`, with its whole configuration inside."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from distsess.control.config import Config
+from distsess.errors import InputError
+from distsess.files import is_remote
+from distsess.redaction import redact, redact_tree
+
+MAX_BYTES = 100_000  # Linux takes 128 KiB in one argument, and KubeRay adds to the command
+_TRAIN = 'exec distsess train /dev/stdin <<<"$0"'
+_PLAIN = re.compile(r"[A-Za-z/_][\w./:-]*|\d+ [a-z]+", re.ASCII)
+
+
+def entrypoint(config: Config) -> str:
+    """Refuses a configuration that would leak a secret or lose its results in a job."""
+    if config.task is None:
+        raise InputError("task: this key is required")
+    given = config.given()
+    # The job names its own cluster in RAY_ADDRESS, which an address here would override.
+    given.get("cluster", {}).pop("address", None)
+    _refuse_secrets(given)
+    _refuse_what_would_be_lost(config)
+    command = shlex.join(["bash", "-c", _TRAIN, "\n" + _as_inert_yaml(given)])
+    if len(command) > MAX_BYTES:
+        raise InputError(f"the configuration is larger than a job's limit of {MAX_BYTES:,} bytes")
+    return command
+
+
+def _refuse_secrets(given: dict[str, Any]) -> None:
+    if keys := list(_keys_with_secrets(given)):
+        raise InputError(
+            f"{', '.join(keys)}: holds a secret, and a job's configuration is shown to everyone "
+            "who can list jobs. Set it in the cluster's environment instead, as "
+            "AWS_SECRET_ACCESS_KEY or MLFLOW_TRACKING_PASSWORD for example"
+        )
+
+
+def _keys_with_secrets(section: dict[Any, Any]) -> Iterator[str]:
+    for key, value in section.items():
+        if isinstance(value, dict) and redact(str(key)) == str(key):
+            yield from (f"{key}.{inner}" for inner in _keys_with_secrets(value))
+        elif redact(str(key)) != str(key) or _hides_something({key: value}):
+            yield str(key)
+
+
+def _hides_something(entry: dict[Any, Any]) -> bool:
+    return _as_inert_yaml(redact_tree(entry)) != _as_inert_yaml(entry)
+
+
+def _refuse_what_would_be_lost(config: Config) -> None:
+    reason = "a job starts in a temporary folder, so a relative path would be lost with it"
+    if not is_remote(config.run_dir) and not PurePosixPath(config.run_dir).is_absolute():
+        raise InputError(
+            f"run_dir: {reason} (got {config.run_dir!r}). Give an s3:// URI or an absolute path "
+            "that every node sees"
+        )
+    uri = config.tracking.uri
+    if config.tracking.enabled and uri and re.match(r"sqlite:///[^/]", uri):
+        raise InputError(f"tracking.uri: {reason} (got {uri!r}). Give an MLflow server's URL")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Puts all but the plainest text in double quotes, where any character can be escaped."""
+
+    def choose_scalar_style(self) -> str:
+        style = super().choose_scalar_style()
+        return '"' if style == "'" else style
+
+
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, style=None if _PLAIN.fullmatch(text) else '"'
+    ),
+)
+
+
+def _as_inert_yaml(data: dict[Any, Any]) -> str:
+    """Kubernetes expands `$(NAME)` in a command even inside shell quotes, so no `$` is left."""
+    text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=MAX_BYTES)
+    return text.replace("$", r"\x24").replace("'", r"\x27")
