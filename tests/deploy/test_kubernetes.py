@@ -1,0 +1,163 @@
+"""Every manifest against a real API server, in a namespace with the restricted security profile."""
+
+import gzip
+import json
+import secrets
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+import yaml
+
+from tests.deploy.jobs import (
+    AWKWARD_TEXT,
+    as_the_kubelet_expands,
+    check_operators_rules,
+    config,
+    job,
+    pod_templates,
+    printed_job,
+)
+from tests.support.outside import ROOT, free_port, program, shared
+from tests.support.ray_cluster import Cluster, wait_until
+
+pytestmark = pytest.mark.cluster
+NAMESPACE = {
+    "apiVersion": "v1",
+    "kind": "Namespace",
+    "metadata": {"name": "ml", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}},
+}
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    definition = gzip.decompress(shared("kuberay/ray.io_rayjobs.yaml.gz").read_bytes()).decode()
+    folder, token, port = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(16), free_port()
+    store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
+    subprocess.run([program("openssl"), "genrsa", "-out", folder / "sa.key", "2048"], check=True)
+    servers = {
+        "etcd": f"--data-dir=etcd --listen-client-urls={store} --advertise-client-urls={store} "
+        f"--listen-peer-urls={peer}",
+        "kube-apiserver": f"--etcd-servers={store} --cert-dir=certs --secure-port={port} "
+        "--bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none "
+        "--service-cluster-ip-range=10.96.0.0/24 --service-account-issuer=https://127.0.0.1 "
+        "--service-account-key-file=sa.key --service-account-signing-key-file=sa.key "
+        "--token-auth-file=tokens.csv --disable-admission-plugins=ServiceAccount",
+    }
+    client = [program("kubectl"), f"--server=https://127.0.0.1:{port}", f"--token={token}"]
+    client += ["--certificate-authority=certs/apiserver.crt", "--kubeconfig=/dev/null"]
+    client += ["--cache-dir=cache", "--namespace=ml"]
+
+    def run(*arguments, text=None):
+        command = [*client, *map(str, arguments)]
+        return subprocess.run(command, input=text, cwd=folder, text=True, capture_output=True)
+
+    with ExitStack() as stack:
+        for name, flags in servers.items():
+            log = stack.enter_context((folder / f"{name}.log").open("w"))
+            server = subprocess.Popen([program(name), *flags.split()], cwd=folder, stderr=log)
+            stack.enter_context(server)
+            stack.callback(server.kill)
+        wait_until(lambda: run("get", "--raw=/readyz").returncode == 0, "the API server")
+        for text in (definition, json.dumps(NAMESPACE)):
+            run("create", "--filename=-", text=text).check_returncode()
+        wait_until(lambda: run("get", "rayjobs").returncode == 0, "the RayJob resource")
+        yield run
+
+
+def dry_run(kubectl, text):
+    flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=json"]
+    return kubectl("create", *flags, "--filename=-", text=text)
+
+
+def accepted(kubectl, text):
+    result = dry_run(kubectl, text)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def as_pods(templates):
+    """The schema checks only the shape of a template; the rules apply when it becomes a pod."""
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"pod-{index}"}, **template}
+        for index, template in enumerate(templates)
+    ]
+    return json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
+
+
+def kustomized(name):
+    build = [program("kubectl"), "kustomize", ROOT / "deploy/kubernetes" / name]
+    return subprocess.check_output(build, text=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        (ROOT / "deploy/kubernetes/examples/cpu-job.yaml").read_text(),
+        (ROOT / "deploy/kubernetes/examples/gpu-job.yaml").read_text(),
+        printed_job(
+            config(run_dir="/runs/9 Lives_" + "é-x" * 40, task={"texts": AWKWARD_TEXT}),
+            secrets=["y", "1e3", "0o17"],
+            volumes=["no:/data #", "no:/more"],
+            memory="1.5G",
+        ),
+    ],
+    ids=["cpu", "gpu", "awkward"],
+)
+def test_a_job_and_its_pods_are_accepted_unchanged(kubectl, text):
+    stored = json.loads(accepted(kubectl, text))
+    assert stored["spec"]["entrypoint"] == yaml.safe_load(text)["spec"]["entrypoint"]
+    check_operators_rules(stored)
+    accepted(kubectl, as_pods(pod_templates(stored)))
+
+
+def test_the_examples_are_accepted_with_one_image_throughout(kubectl):
+    text = kustomized("examples")
+    accepted(kubectl, text)
+    objects = {item["kind"]: item for item in yaml.safe_load_all(text)}
+    templates = [objects["Deployment"]["spec"]["template"], *pod_templates(objects["RayJob"])]
+    images = {template["spec"]["containers"][0]["image"] for template in templates}
+    assert images == {"registry.example.com/distsess:latest"}
+
+
+def test_these_checks_would_notice_a_fault(kubectl):
+    made = job(config())
+    worker = pod_templates(made)[1]
+    del worker["spec"]["securityContext"]
+    assert "violates PodSecurity" in dry_run(kubectl, as_pods([worker])).stderr
+    made["spec"]["retries"] = 1
+    assert 'unknown field "spec.retries"' in dry_run(kubectl, json.dumps(made)).stderr
+
+
+_ASK_AS_EACH_HOST = """
+import requests, sys
+for host in sys.argv[1:]:
+    url = "http://127.0.0.1:5000/api/2.0/mlflow/experiments/create"
+    print(requests.post(url, json={"name": host}, headers={"Host": host}).status_code)
+url = "http://127.0.0.1:5000/api/2.0/mlflow-artifacts/artifacts/kept.txt"
+requests.put(url, data="kept").raise_for_status()
+"""
+
+
+def test_the_mlflow_servers_own_command_answers_to_its_service_names(tmp_path):
+    objects = {item["kind"]: item for item in yaml.safe_load_all(kustomized("base"))}
+    (container,) = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert container["workingDir"] == container["volumeMounts"][0]["mountPath"]
+    variables = {entry["name"]: entry.get("value", "ml") for entry in container["env"]}
+    command = [as_the_kubelet_expands(word, variables) for word in container["command"]]
+    hosts = ["mlflow:5000", "mlflow.ml:5000", "mlflow.ml.svc.cluster.local:5000", "localhost:8080"]
+    with Cluster() as cluster:
+        pod = cluster.machine()
+        server = pod.start(*command, cwd=tmp_path, env=variables)
+
+        def listens():
+            assert server.poll() is None
+            return pod.run("bash", "-c", ": </dev/tcp/127.0.0.1/5000").returncode == 0
+
+        wait_until(listens, "MLflow")
+        answers = pod.run(sys.executable, "-c", _ASK_AS_EACH_HOST, *hosts, "other.example:5000")
+    assert answers.stdout.split() == ["200"] * len(hosts) + ["403"], answers.stderr
+    assert (tmp_path / "mlflow.db").exists()
+    assert (tmp_path / "artifacts/kept.txt").read_text() == "kept"
