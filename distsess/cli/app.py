@@ -16,7 +16,7 @@ COMMANDS = [
     # "status",
     # "stop",
     # "evaluate",
-    # "predict",
+    "predict",
     # "sample",
     # "export",
     # "report",

@@ -1,0 +1,94 @@
+"""`distsess predict`."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, TextIO
+
+import typer
+
+from distsess.cli.options import OwnTask, Run
+from distsess.errors import InputError, suggestion
+
+
+def predict(
+    run: Run,
+    data: Annotated[str, typer.Option(metavar="FILE", help="The samples; they need no target.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")
+    ] = None,
+    select: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Write only this output; repeatable.")
+    ] = None,
+    format: Annotated[
+        Literal["csv", "real", "category", "sparse"],
+        typer.Option(help="CSV, or one of CNTK's text formats."),
+    ] = "csv",
+    layout: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="For CNTK's formats, such as precision=.3."),
+    ] = None,
+    task: OwnTask = None,
+) -> None:
+    """Write the candidate's outputs for each sample of a file, in input order."""
+    from distsess.candidate import open_candidate
+    from distsess.control.sections import parse_section
+    from distsess.data.cntk_writer import Layout, write_cntk
+    from distsess.data.predictions import write_csv
+
+    if layout and format == "csv":
+        raise InputError("--layout: needs --format real, category or sparse")
+    style = parse_section(Layout, dict(map(_key_and_value, layout or [])), "--layout")
+    if output and output.exists() and Path(data).exists() and output.samefile(data):
+        raise InputError(f"--output: {output} is the file to predict on")
+    with _destination(output) as file:
+        batches = _selected(open_candidate(run, task).predict(data), select)
+        if format == "csv":
+            write_csv(batches, file)
+        else:
+            write_cntk(batches, file, format, style)
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--layout: expected KEY=VALUE (got {text!r})")
+    return key, value
+
+
+def _selected(
+    batches: Iterable[dict[str, Any]], names: list[str] | None
+) -> Iterator[dict[str, Any]]:
+    for outputs in batches:
+        for name in names or ():
+            if name not in outputs:
+                raise InputError(f"--select: no output {name!r}; {suggestion(name, outputs)}")
+        yield {name: outputs[name] for name in names or outputs}
+
+
+@contextmanager
+def _destination(output: Path | None) -> Iterator[TextIO]:
+    """A file is replaced only once all of it is written."""
+    if output is None:
+        yield sys.stdout
+        return
+    target = output.resolve()
+    try:
+        if target.exists() and not target.is_file():
+            raise InputError(f"--output: {output} is not a file; leave it out for standard output")
+        folder = tempfile.TemporaryDirectory(prefix=".predict-", dir=target.parent)
+    except OSError as error:
+        raise InputError(f"--output: cannot write {output}: {error.strerror}") from None
+    with folder:
+        partial = Path(folder.name, target.name)
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)

@@ -1,0 +1,94 @@
+"""CSV and TSV. Every column is text, with its numbers respelled in the plain way."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distsess.data.cells import matches
+from distsess.data.csv_layout import Layout, find_layout, records
+from distsess.data.lines import read_lines
+from distsess.data.source import Source
+from distsess.data.streams import CHUNK_VALUES, Chunk, Stream, first
+from distsess.errors import InputError
+
+_SPACES = " \u00a0\u202f"
+_OTHER_MARK = {".": ",", ",": "."}
+_EITHER = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
+
+
+def read_csv(source: Source) -> Iterator[Chunk]:
+    layout = find_layout(source)
+    missing = pa.array(["", *map(str.lower, source.missing)])
+    decimal: str | None = source.decimal
+    for lines, cells in _blocks(source, layout):
+        cells = pc.utf8_trim_whitespace(cells)
+        cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), missing), None, cells)
+        decimal = decimal or _find_decimal(cells, lines, source.path, layout.delimiter)
+        cells = _respelled(cells, decimal or ".")
+        streams = {
+            name: partial(_column, cells, i, len(layout.names))
+            for i, name in enumerate(layout.names)
+            if name
+        }
+        yield Chunk(source.path, "line", np.array(lines), streams, layout.hint)
+
+
+def _column(cells: pa.Array, index: int, width: int) -> Stream:
+    return Stream(cells.take(np.arange(index, len(cells), width)))
+
+
+def _blocks(source: Source, layout: Layout) -> Iterator[tuple[list[int], pa.Array]]:
+    """The line of each row, and all cells row after row."""
+    width = len(layout.names)
+    needed = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
+    lines: list[int] = []
+    cells: list[str] = []
+    for line, row in records(read_lines(source), layout.delimiter, source.path, layout.lines_above):
+        if len(row) != width:
+            if len(row) < needed or any(map(str.strip, row[width:])):
+                problem = f"expected {width} cells separated by {layout.delimiter!r}"
+                raise InputError(
+                    f"{source.path}, line {line}: {problem}, found {len(row)}; mend the line, "
+                    "or set reader.delimiter or reader.skip_lines"
+                )
+            row = (row + [""] * width)[:width]
+        lines.append(line)
+        cells += row
+        if len(cells) >= CHUNK_VALUES:
+            yield lines, pa.array(cells, pa.large_string())
+            lines, cells = [], []
+    if lines:
+        yield lines, pa.array(cells, pa.large_string())
+
+
+def _number(decimal: str) -> str:
+    """A number with this decimal mark, whose thousands may be marked off."""
+    whole = f"[0-9]*|[1-9][0-9]{{0,2}}([{_OTHER_MARK[decimal]}{_SPACES}][0-9]{{3}})+"
+    return f"^[-+]?({whole})([{decimal}][0-9]+)?([eE][-+]?[0-9]+)?$"
+
+
+def _find_decimal(cells: pa.Array, lines: list[int], path: str, delimiter: str) -> str | None:
+    """The mark that most cells prove, or None while no cell has one."""
+    point, comma = matches(cells, _number(".")), matches(cells, _number(","))
+    if lead := int(point.sum()) - int(comma.sum()):
+        return "." if lead > 0 else ","
+    usual = "," if delimiter == ";" else "."
+    either = matches(cells, _EITHER)
+    if (at := first(either & matches(cells, f"[{_OTHER_MARK[usual]}]"))) is not None:
+        raise InputError(
+            f"{path}, line {lines[at * len(lines) // len(cells)]}: the mark in {cells[at]} may "
+            "stand before decimals or thousands; set reader.decimal to '.' or ','"
+        )
+    return usual if either.any() else None
+
+
+def _respelled(cells: pa.Array, decimal: str) -> pa.Array:
+    marks = f"[,{_SPACES}]" if decimal == "." else f"[,.{_SPACES}]"
+    if not matches(cells, marks).any():
+        return cells
+    plain = pc.replace_substring_regex(cells, f"[{_OTHER_MARK[decimal]}{_SPACES}]", "")
+    plain = pc.replace_substring(plain, decimal, ".")
+    return pc.if_else(matches(cells, _number(decimal)), plain, cells)

@@ -1,0 +1,65 @@
+"""Picks the reader for a table file."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import PurePosixPath
+
+from distsess.data.arrays import read_hdf5, read_numpy
+from distsess.data.cntk_binary import read_cntk_binary, read_dssm
+from distsess.data.cntk_text import read_cntk_text
+from distsess.data.csv_reader import read_csv
+from distsess.data.libsvm import read_libsvm
+from distsess.data.lines import read_lines
+from distsess.data.parquet import read_parquet
+from distsess.data.source import Format, Source
+from distsess.data.streams import Chunk, folded
+from distsess.errors import InputError
+
+_READERS: dict[Format, tuple[Callable[[Source], Iterator[Chunk]], str]] = {
+    "csv": (read_csv, ".csv .tsv"),
+    "parquet": (read_parquet, ".parquet .pq"),
+    "hdf5": (read_hdf5, ".h5 .hdf5"),
+    "numpy": (read_numpy, ".npy .npz"),
+    "libsvm": (read_libsvm, ".libsvm .svm"),
+    "cntk_text": (read_cntk_text, ".ctf"),
+    "cntk_binary": (read_cntk_binary, ".bin"),
+    "dssm": (read_dssm, ""),
+}
+_CNTK_LINE = re.compile(r"(\d+\s*)?\|(#|[^\s|]+\s+[-+\d|])")
+_LIBSVM_LINE = re.compile(r"([-+\d.eE]+\s+)?(qid:\d+\s+)?\d+:[-+\d.eE]+(\s|$)")
+
+
+def format_of(source: Source) -> Format:
+    if source.format:
+        return source.format
+    name = re.sub(r"\.(gz|bz2|zst)$", "", source.path.partition("?")[0].lower())
+    suffix = PurePosixPath(name).suffix
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{source.path}: save the sheet as CSV first")
+    for kind, (_, suffixes) in _READERS.items():
+        if suffix in suffixes.split():
+            return kind
+    for line in islice(read_lines(source), 1000):
+        if (start := line.strip()[:1000]) and not start.startswith("#"):
+            if _CNTK_LINE.match(start):
+                return "cntk_text"
+            return "libsvm" if _LIBSVM_LINE.match(start) else "csv"
+    return "csv"
+
+
+def read_chunks(source: Source) -> Iterator[Chunk]:
+    """The whole file in order, a bounded part at a time. There is at least one sample."""
+    read, _ = _READERS[format_of(source)]
+    renames = {folded(old): new for old, new in source.rename.items()}
+    chunk = None
+    for chunk in read(source):
+        if renames:
+            streams = chunk.streams.items()
+            kept = {name: parse for name, parse in streams if folded(name) not in renames}
+            new = {renames[folded(name)]: parse for name, parse in streams if name not in kept}
+            chunk = replace(chunk, streams=kept | new)
+        yield chunk
+    if chunk is None:
+        raise InputError(f"{source.path}: holds no rows of data")

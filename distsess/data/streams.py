@@ -1,0 +1,131 @@
+"""What every table reader yields: chunks of samples, as named streams."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
+from unicodedata import normalize
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from scipy import sparse
+
+from distsess.errors import InputError, suggestion
+
+MAX_STREAMS = 100_000
+MAX_DENSE_WIDTH = 1_000_000
+MAX_SPARSE_WIDTH = 100_000_000
+CHUNK_VALUES = 1_000_000
+"""About how much a reader holds at once, which bounds the memory that a conversion takes."""
+
+Indices = NDArray[np.int64]
+Fault = Callable[[int, str], InputError]
+"""The error for a problem with the row at some position."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One column or vector of a run of samples."""
+
+    values: Any
+    """One row for each step: a 2-D array, a CSR array, or Arrow strings. NaN or null is missing."""
+    starts: Indices | None = None
+    """Where each sample's steps begin, then the end. None where each sample is one step."""
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.values, pa.Array)
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(sparse.issparse(self.values))
+
+    def take(self, samples: Indices) -> "Stream":
+        steps, starts = (samples, None) if self.starts is None else spans(self.starts, samples)
+        return Stream(self.values.take(steps) if self.is_text else self.values[steps], starts)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive samples of a file."""
+
+    path: str
+    unit: str
+    places: Indices
+    """The line or row of each sample, from 1."""
+    streams: Mapping[str, Callable[[], Stream]]
+    """Parsed on demand, so that a stream that nobody uses costs nothing and cannot fail."""
+    hint: str = ""
+    """What the reader assumed that could explain a stream's absence."""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, name: str) -> Stream:
+        return self.streams[self.spelling(name)]()
+
+    def spelling(self, name: str) -> str:
+        """The file's own name for a stream."""
+        if found := name if name in self.streams else self._by_folded_name.get(folded(name)):
+            return found
+        names = list(self.streams)
+        advice = suggestion(name, names if len(names) <= 30 else [*names[:15], *names[-15:]])
+        message = f"{self.path}: no column or stream {name!r}; {advice}"
+        raise InputError(f"{message}\n{self.hint}".strip())
+
+    def take(self, samples: Indices) -> Self:
+        def taken(name: str) -> Stream:
+            return self.streams[name]().take(samples)
+
+        streams = {name: partial(taken, name) for name in self.streams}
+        return replace(self, places=self.places[samples], streams=streams)
+
+    def fault(self, name: str, step: int, problem: str) -> InputError:
+        starts = self[name].starts
+        sample = step if starts is None else row_of(starts, step)
+        return InputError(f"{self.path}, {self.unit} {self.places[sample]}: {name}: {problem}")
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, str]:
+        return {folded(name): name for name in reversed(list(self.streams))}
+
+
+def folded(name: str) -> str:
+    """Names match whatever their letter case and spacing."""
+    return " ".join(normalize("NFKC", name).casefold().split())
+
+
+def starts_of(lengths: Any) -> Indices:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def row_of(starts: Indices, position: int) -> int:
+    return int(np.searchsorted(starts, position, side="right")) - 1
+
+
+def first(mask: Any) -> int | None:
+    """The first row of `mask` that holds a true value."""
+    flags = np.asarray(mask)
+    return int(np.unravel_index(flags.argmax(), flags.shape)[0]) if flags.any() else None
+
+
+def spans(starts: Indices, rows: Indices) -> tuple[Indices, Indices]:
+    """The positions that these rows of a ragged array cover, and the rows' starts among them."""
+    begins = starts[rows]
+    lengths = starts[rows + 1] - begins
+    gathered = starts_of(lengths)
+    return np.repeat(begins - gathered[:-1], lengths) + np.arange(gathered[-1]), gathered
+
+
+def sparse_rows(values: Any, indices: Any, starts: Indices, width: int | None, fault: Fault) -> Any:
+    """A CSR array whose indices are checked. With no `width` it is just wide enough."""
+    if (at := first((indices < 0) | (indices >= (width or MAX_SPARSE_WIDTH)))) is not None:
+        bound = f"the dimension {width}" if width else f"the limit of {MAX_SPARSE_WIDTH:,}"
+        raise fault(row_of(starts, at), f"the index {indices[at]} is outside {bound}")
+    if (at := first(~np.isfinite(values))) is not None:
+        raise fault(row_of(starts, at), f"expected a finite value, not {values[at]}")
+    shape = len(starts) - 1, width or int(indices.max(initial=0)) + 1
+    rows = sparse.csr_array((values, indices, starts), shape, dtype=np.float64, copy=True)
+    rows.sum_duplicates()
+    return rows

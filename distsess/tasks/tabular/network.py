@@ -1,0 +1,103 @@
+"""Builds the network that a list of layers describes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from distsess.data.encoders import Input
+from distsess.errors import InputError
+from distsess.tasks.tabular.layers import Activation, Layer
+from distsess.tasks.tabular.rows import Steps
+
+MAX_PARAMETERS = 4_000_000_000
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
+_PROJECTIONS = ("dense", "embedding")
+
+
+class Network(nn.Module):
+    """Each sequence input runs through its own copy of the layers up to the last LSTM.
+
+    Their last steps then join the other inputs, and go through the remaining layers.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Input], layers: list[Layer], activation: Activation
+    ) -> None:
+        super().__init__()
+        cut = max((i + 1 for i, layer in enumerate(layers) if layer.type == "lstm"), default=0)
+        if any(each.sequence for each in inputs) != bool(cut):
+            problem = "no input is a sequence, so an lstm" if cut else "a sequence input needs an"
+            raise InputError(f"task.layers: {problem} {'cannot be used' if cut else 'lstm layer'}")
+        for each in inputs:
+            if each.is_sparse and layers[0 if each.sequence else cut].type not in _PROJECTIONS:
+                raise InputError("task.layers: a sparse input must first meet dense or embedding")
+        towers = [each.width for each in inputs if each.sequence]
+        self.towers = nn.ModuleList(_Stack([width], layers[:cut], activation) for width in towers)
+        widths = [layers[cut - 1].size or 0 if each.sequence else each.width for each in inputs]
+        self.head = _Stack(widths, layers[cut:], activation)
+
+    def forward(self, *inputs: Tensor | Steps) -> Any:
+        towers = iter(self.towers)
+        return self.head(
+            [
+                next(towers)([x.values], x.lengths)[x.lengths.cumsum(0) - 1]
+                if isinstance(x, Steps)
+                else x
+                for x in inputs
+            ]
+        )
+
+
+def build_network(inputs: Sequence[Input], layers: list[Layer], activation: Activation) -> Network:
+    with torch.device("meta"):  # counts without allocating
+        count = sum(p.numel() for p in Network(inputs, layers, activation).parameters())
+    if count > MAX_PARAMETERS:
+        raise InputError(f"task.layers: {count:,} parameters; the limit is {MAX_PARAMETERS:,}")
+    return Network(inputs, layers, activation)
+
+
+class _Stack(nn.ModuleList):
+    """Layers over several inputs side by side."""
+
+    def __init__(self, widths: list[int], layers: list[Layer], activation: Activation) -> None:
+        super().__init__()
+        width = sum(widths)
+        for layer in layers:
+            size = layer.size or width
+            if layer.type in _PROJECTIONS:
+                self.append(nn.Linear(width, size, bias=layer.type == "dense"))
+                if layer.type == "dense" and (name := layer.activation or activation) != "none":
+                    self.append(_ACTIVATIONS[name]())
+            elif layer.type == "lstm":
+                self.append(nn.LSTM(width, size, batch_first=True))
+            else:
+                self.append(nn.LayerNorm(width) if layer.rate is None else nn.Dropout(layer.rate))
+            width = size
+
+    def forward(self, parts: list[Tensor], lengths: Any = None) -> Tensor:
+        layers = iter(self)
+        if any(part.is_sparse for part in parts):
+            values = _projected(next(layers), parts)
+        else:
+            values = torch.cat(parts, 1)
+        for layer in layers:
+            values = _run(layer, values, lengths) if isinstance(layer, nn.LSTM) else layer(values)
+        return values
+
+
+def _projected(layer: Any, parts: list[Tensor]) -> Tensor:
+    """`layer(cat(parts))` without making the sparse parts dense."""
+    weights = layer.weight.split([part.shape[1] for part in parts], 1)
+    total = torch.stack([functional.linear(*pair) for pair in zip(parts, weights, strict=True)])
+    return total.sum(0) if layer.bias is None else total.sum(0) + layer.bias
+
+
+def _run(lstm: nn.LSTM, steps: Tensor, lengths: Tensor) -> Any:
+    """Padding follows the real steps, so it cannot change them."""
+    real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+    padded = steps.new_zeros(*real.shape, steps.shape[1])
+    padded[real] = steps
+    return lstm(padded)[0][real]

@@ -1,0 +1,57 @@
+"""An encoded table as a dataset whose batch is one gather."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distsess.data.matrices import Matrices
+from distsess.data.streams import Stream
+
+
+class Steps(NamedTuple):
+    """A batch of sequences."""
+
+    values: Tensor
+    """One row for each step, sample after sample."""
+    lengths: Tensor
+
+
+class Batch(NamedTuple):
+    inputs: list[Tensor | Steps]
+    targets: list[Any]
+    unscorable: str
+    """Why there are no targets, in a file that is only fit to predict on."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    matrices: Matrices
+    targets: int
+    """How many of the matrices, from the first, are targets; the rest are inputs."""
+    unscorable: str = ""
+
+    def __len__(self) -> int:
+        return len(self.matrices)
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.__getitems__([range(len(self))[index]])
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        tensors = [as_tensor(stream) for stream in self.matrices.take(indices)]
+        return Batch(tensors[self.targets :], tensors[: self.targets], self.unscorable)
+
+
+def as_tensor(stream: Stream) -> Tensor | Steps:
+    if stream.is_sparse:
+        rows = stream.values.tocoo()
+        places, values = torch.from_numpy(np.stack(rows.coords)), torch.from_numpy(rows.data)
+        values = torch.sparse_coo_tensor(places, values, rows.shape, check_invariants=False)
+    else:
+        values = torch.from_numpy(stream.values)
+    if stream.starts is None:
+        return values
+    return Steps(values, torch.from_numpy(np.diff(stream.starts)))

@@ -1,0 +1,147 @@
+"""What a table's network predicts: how each target is encoded, scored and reported."""
+
+import logging
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from distsess.control.sections import Section
+from distsess.control.sums import Sum, Sums
+from distsess.data.cells import labels, numbers
+from distsess.data.encoders import codes_of, dense
+from distsess.data.streams import Chunk, Stream, first
+from distsess.engine import metrics
+from distsess.tasks.tabular.options import Loss
+
+log = logging.getLogger("distsess")
+
+
+class Classes(Section):
+    """One of several classes, given by its label or as a one-hot vector."""
+
+    kind: Literal["classes"] = "classes"
+    name: str
+    labels: list[str]
+    one_hot: bool
+    loss: Loss
+
+    @property
+    def width(self) -> int:
+        return len(self.labels)
+
+    def encode(self, chunk: Chunk) -> Stream:
+        """Each sample's class, or -1 for one that the training data does not hold."""
+        if self.one_hot:
+            stream = numbers(chunk, self.name)
+            stream = stream if stream.is_sparse else dense(chunk, self.name, self.width)
+            _refuse(chunk, self.name, stream, ~is_one_hot(stream), "expected one 1 among zeros")
+            codes = stream.values.argmax(axis=1).astype(np.int64)
+            codes[codes >= self.width] = -1
+        else:
+            stream = labels(chunk, self.name)
+            _refuse(chunk, self.name, stream, np.asarray(stream.values) == "", _MISSING)
+            codes = codes_of(stream, pa.array(self.labels, pa.string()))
+        if (row := first(codes < 0)) is not None:
+            problem = "this class is not in the training data, so it always counts as a miss"
+            log.warning("%s", chunk.fault(self.name, row, problem))
+        return Stream(codes[:, None])
+
+    def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Tensor, Sums]:
+        """The loss's total, and the metrics."""
+        classes = target[:, 0]
+        if self.loss == "cross_entropy":
+            loss = metrics.cross_entropy(output, classes)
+        else:
+            one_hot = classes[:, None] == torch.arange(self.width, device=classes.device)
+            loss = _elementwise(self.loss, output, one_hot.to(output.dtype))
+        right, count = (output.argmax(-1) == classes).sum(), len(classes)
+        sums = {"accuracy": Sum(right, count), "error": Sum(count - right, count)}
+        return loss.total, {prefix + name: value for name, value in sums.items()}
+
+    def predict(self, output: Tensor) -> dict[str, Any]:
+        links = {"cross_entropy": output.softmax(-1), "binary_cross_entropy": output.sigmoid()}
+        scores = links.get(self.loss, output).numpy(force=True)
+        return {
+            self.name: [self.labels[code] for code in output.argmax(-1).tolist()],
+            f"{self.name}_score": [dict(zip(self.labels, row, strict=True)) for row in scores],
+        }
+
+
+class Quantities(Section):
+    """Numbers. The network works in standard deviations; what is reported is in their own units."""
+
+    kind: Literal["quantities"] = "quantities"
+    name: str
+    mean: list[float]
+    scale: list[float]
+    loss: Loss
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    def encode(self, chunk: Chunk) -> Stream:
+        stream = numbers(chunk, self.name)
+        if stream.is_sparse:
+            rows = stream.values.copy()
+            rows.resize(rows.shape[0], self.width)
+            values = rows.toarray()
+        else:
+            values = dense(chunk, self.name, self.width).values
+        _refuse(chunk, self.name, stream, np.isnan(values), _MISSING)
+        if self.loss == "binary_cross_entropy":
+            problem = "binary_cross_entropy needs values from 0 to 1"
+            _refuse(chunk, self.name, stream, (values < 0) | (values > 1), problem)
+        return Stream(values)
+
+    def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Tensor, Sums]:
+        """The loss's total, and the metrics."""
+        mean, scale = self._units(output.device)
+        standard = (target - mean) / scale
+        prediction = self._in_own_units(output.detach())
+        return _elementwise(self.loss, output, standard.to(output.dtype)).total, {
+            **metrics.rmse(prediction, target, f"{prefix}rmse"),
+            f"{prefix}mse": metrics.mse(prediction, target),
+            f"{prefix}mae": metrics.mae(prediction, target),
+            **metrics.correlation(prediction - mean, target - mean, f"{prefix}correlation"),
+        }
+
+    def predict(self, output: Tensor) -> dict[str, Any]:
+        return {self.name: self._in_own_units(output).squeeze(1)}
+
+    def _in_own_units(self, output: Tensor) -> Tensor:
+        mean, scale = self._units(output.device)
+        return (output.sigmoid() if self.loss == "binary_cross_entropy" else output) * scale + mean
+
+    def _units(self, device: torch.device) -> tuple[Tensor, ...]:
+        return self._mean_and_scale.to(device).unbind()
+
+    @cached_property
+    def _mean_and_scale(self) -> Tensor:
+        return torch.tensor([self.mean, self.scale], dtype=torch.float64)
+
+
+Target = Annotated[Classes | Quantities, Field(discriminator="kind")]
+_MISSING = "the target is missing"
+
+
+def is_one_hot(stream: Stream) -> Any:
+    return ((stream.values != 0).sum(axis=1) == 1) & (stream.values.sum(axis=1) == 1)
+
+
+def _elementwise(loss: Loss, output: Tensor, target: Tensor) -> Sum:
+    if loss == "squared_error":
+        return metrics.squared_error(output, target)
+    return metrics.binary_cross_entropy(output.sigmoid(), target)
+
+
+def _refuse(chunk: Chunk, name: str, stream: Stream, bad: Any, problem: str) -> None:
+    if stream.starts is not None and (sample := first(np.diff(stream.starts) > 1)) is not None:
+        raise chunk.fault(name, stream.starts[sample], "a target must have one step in a sequence")
+    if (row := first(bad)) is not None:
+        raise chunk.fault(name, row, problem)

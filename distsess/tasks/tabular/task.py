@@ -1,0 +1,142 @@
+"""The `tabular` task."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distsess.control.sections import parse_section
+from distsess.control.sums import Sum, Sums
+from distsess.data.formats import format_of, read_chunks
+from distsess.data.holdout import split_chunks
+from distsess.data.matrices import Matrices
+from distsess.data.source import Source
+from distsess.data.streams import Chunk
+from distsess.engine.task import Task
+from distsess.errors import InputError
+from distsess.tasks.registry import import_object
+from distsess.tasks.tabular.defaults import default_layers, default_settings
+from distsess.tasks.tabular.layers import Layer, parse_sizes
+from distsess.tasks.tabular.network import build_network
+from distsess.tasks.tabular.options import Options
+from distsess.tasks.tabular.rows import Batch, Rows
+from distsess.tasks.tabular.schema import Schema, fit_schema
+from distsess.tasks.tabular.targets import Classes
+
+Part = tuple[float, int, bool]
+"""A side of the training file's split: the share held out, the seed, and whether it is held."""
+
+
+class Tabular(Task):
+    """Predicts some columns or streams of a table from the others."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self.options = parse_section(Options, arguments, "task")
+        self._parsed: tuple[Any, Schema] | None = None
+
+    @property
+    def schema(self) -> Schema:
+        fitted = self.assets["schema"]
+        if self._parsed is None or self._parsed[0] is not fitted:  # a load replaces the assets
+            self._parsed = fitted, Schema.model_validate(fitted)
+        return self._parsed[1]
+
+    def files(self) -> Sequence[str]:
+        return [source.path for source in self.options.sources.values()]
+
+    def prepare(self) -> None:
+        if "schema" not in self.assets:
+            chunks = _chunks(self.options.sources["train"], self._part("train"))
+            self.assets["schema"] = fit_schema(chunks, self.options).model_dump(mode="json")
+
+    def defaults(self) -> Mapping[str, Any]:
+        train, (target, *others) = self.options.sources["train"], self.schema.targets
+        metric = "loss" if others else "accuracy" if isinstance(target, Classes) else "rmse"
+        block = len(next(read_chunks(train))) if format_of(train) == "cntk_binary" else None
+        return default_settings(len(self._rows(train, self._part("train"))), block, metric)
+
+    def dataset(self, split: str) -> Rows | None:
+        part = self._part(split)
+        source = self.options.sources.get("train" if part else split)
+        return self._rows(source, part) if source else None
+
+    def read(self, path: str) -> Rows:
+        source = Source(path=path).over(self.options.reader)
+        try:
+            return self._rows(source)
+        except InputError as error:  # if the inputs are at fault, this raises it again
+            return self._rows(source, unscorable=str(error))
+
+    def collate(self, samples: Batch) -> Batch:
+        return samples
+
+    def model(self) -> torch.nn.Module:
+        inputs = dict(self.schema.inputs)
+        targets = {target.name: target.width for target in self.schema.targets}
+        if factory := self.options.factory:
+            build = import_object(factory, "task.factory") if isinstance(factory, str) else factory
+            network = build({name: each.width for name, each in inputs.items()}, targets)
+            if not isinstance(network, torch.nn.Module):
+                raise InputError(f"task.factory: returned {type(network).__name__}, not a Module")
+            return network
+        layers, outputs = self.options.layers, sum(targets.values())
+        if layers is None:
+            layers = default_layers(any(each.sequence for each in inputs.values()))
+        elif isinstance(layers, str):
+            layers = _hidden(layers, sum(each.width for each in inputs.values()), outputs)
+        layers = [*layers, Layer(size=outputs, activation="none")]
+        return build_network(list(inputs.values()), layers, self.options.activation)
+
+    def measure(self, model: Any, batch: Batch) -> Sums:
+        if batch.unscorable:
+            raise InputError(batch.unscorable)
+        targets = self.schema.targets
+        losses = []
+        sums: Sums = {}
+        outputs = self._outputs(model, batch)
+        for target, output, truth in zip(targets, outputs, batch.targets, strict=True):
+            loss, own = target.measure(output, truth, f"{target.name}/" if targets[1:] else "")
+            losses.append(loss)
+            sums |= own
+        return {"loss": Sum(sum(losses), len(batch.targets[0])), **sums}
+
+    def predict(self, model: Any, batch: Batch) -> dict[str, Any]:
+        pairs = zip(self.schema.targets, self._outputs(model, batch), strict=True)
+        return {name: values for t, output in pairs for name, values in t.predict(output).items()}
+
+    def _outputs(self, model: Any, batch: Batch) -> Sequence[Tensor]:
+        output, widths = model(*batch.inputs), [target.width for target in self.schema.targets]
+        if not isinstance(output, Tensor) or output.shape[1:] != (sum(widths),):
+            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise InputError(
+                f"task.factory: expected (samples, {sum(widths)}) outputs, not {found}"
+            )
+        return torch.split(output.to(torch.promote_types(output.dtype, torch.float32)), widths, 1)
+
+    def _part(self, split: str) -> Part | None:
+        holds_out = self.options.holdout and not self.options.validation
+        if holds_out and split in ("train", "validation"):
+            return self.options.holdout, self.seed, split == "validation"
+        return None
+
+    def _rows(self, source: Source, part: Part | None = None, unscorable: str = "") -> Rows:
+        targets = [] if unscorable else self.schema.targets
+        encoders = [*targets, *(each for _, each in self.schema.inputs)]
+        chunks = ([each.encode(chunk) for each in encoders] for chunk in _chunks(source, part))
+        matrices = Matrices.of(source, [self.assets["schema"], part, len(encoders)], chunks)
+        if not len(matrices):
+            raise InputError(f"{source.path}: too few rows to hold any out; set holdout to 0")
+        return Rows(matrices, len(targets), unscorable)
+
+
+def _chunks(source: Source, part: Part | None) -> Iterator[Chunk]:
+    return split_chunks(read_chunks(source), *part) if part else read_chunks(source)
+
+
+def _hidden(text: str, inputs: int, outputs: int) -> list[Layer]:
+    first, *hidden, last = parse_sizes(text)
+    if (first, last) != (inputs, outputs):
+        problem = f"the encoded data has {inputs} inputs and {outputs} outputs"
+        raise InputError(f"task.layers: {problem}, but {text} has {first} and {last}")
+    return [Layer(size=size) for size in hidden]

@@ -1,0 +1,72 @@
+"""Table files for tests, built from the formats' descriptions and not with the product's code."""
+
+import struct
+
+import numpy as np
+from hypothesis import HealthCheck, settings
+
+from distsess.data.cells import numbers
+from distsess.data.formats import read_chunks
+from distsess.data.source import Source
+
+SEEDED = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+
+
+def saved(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(path)
+
+
+def read_all(path, numeric=(), **options):
+    """Each stream as a list with one entry for each sample."""
+    table = {}
+    for chunk in read_chunks(Source(path=str(path), **options)):
+        for name in chunk.streams:
+            stream = numbers(chunk, name) if name in numeric else chunk[name]
+            values = stream.values.toarray() if stream.is_sparse else stream.values
+            rows = values.tolist()
+            if stream.starts is not None:
+                rows = [rows[a:b] for a, b in zip(stream.starts, stream.starts[1:], strict=False)]
+            table.setdefault(name, []).extend(rows)
+    return table
+
+
+def _entries(rows, real):
+    pairs = [(index, value) for row in rows for index, value in enumerate(row) if value]
+    layout = f"<i{len(pairs)}{real}{len(pairs)}i"
+    return struct.pack(layout, len(pairs), *(v for _, v in pairs), *(i for i, _ in pairs))
+
+
+def cntk_binary(features, labels, block_rows, real="f"):
+    """`features` and `labels` map names to lists of dense rows."""
+    rows = len(next(iter(features.values())))
+    blocks = []
+    for start in range(0, rows, block_rows):
+        part = slice(start, start + block_rows)
+        block = struct.pack("<i", min(block_rows, rows - start))
+        for matrix in features.values():
+            starts = np.cumsum([0, *np.count_nonzero(matrix[part], axis=1)])
+            block += _entries(matrix[part], real) + struct.pack(f"<{len(starts)}i", *starts)
+        for matrix in labels.values():
+            block += b"".join(struct.pack(f"<{len(row)}{real}", *row) for row in matrix[part])
+        blocks.append(block)
+    header = struct.pack("<qqii", rows, len(blocks), len(features), len(labels))
+    for name, matrix in (features | labels).items():
+        header += struct.pack(f"<i{len(name)}si", len(name), name.encode(), len(matrix[0]))
+    return header + _indexed(blocks)
+
+
+def dssm_binary(rows, real="f"):
+    header = struct.pack("<qiq", len(rows), len(rows[0]), np.count_nonzero(rows))
+    return header + _indexed([_entries([row], real) for row in rows])
+
+
+def _indexed(parts):
+    offsets = np.cumsum([0, *map(len, parts)])[:-1]
+    return struct.pack(f"<{len(parts)}q", *offsets) + b"".join(parts)
