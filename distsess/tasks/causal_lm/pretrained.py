@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from distsess import files
 from distsess.errors import InputError
@@ -58,7 +59,7 @@ def _loading(name: str) -> Iterator[str]:
     source = Path(name).expanduser()
     try:
         yield str(source) if source.exists() else name
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"task.model: {name} cannot be loaded: {cause}") from None
 

@@ -22,6 +22,11 @@ class Recurrent(nn.Module):
         self.dropout = nn.Dropout(options.dropout)
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        # Many CPUs have no bf16 LSTM, and rounding errors would pile up from step to step.
+        with torch.autocast(x.device.type, enabled=False):
+            return self._run(x, state)
+
+    def _run(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         after: list[Tensor] = []
         for depth, layer in enumerate(self.layers):
             x = self.dropout(x) if depth else x

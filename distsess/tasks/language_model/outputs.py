@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from distsess.tasks.language_model.workspace import Workspace
+
 # Without gradients, logits are made this many at a time: about a CPU's last cache.
-_LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**27}
+_LOGITS_AT_ONCE = {"cpu": 2**22, "gpu": 2**27}
+_WORKSPACE = Workspace()
 
 
 class Softmax(nn.Linear):
@@ -23,12 +26,13 @@ class Softmax(nn.Linear):
         """Minus the log-probability of each target."""
         if torch.is_grad_enabled():
             return self._fused(features, targets)
-        rows = max(64, _LOGITS_AT_ONCE[features.device.type] // self.out_features)
+        rows = max(64, _LOGITS_AT_ONCE["cpu" if features.is_cpu else "gpu"] // self.out_features)
         chunks = zip(features.split(rows), targets.split(rows), strict=True)
         return torch.cat([self._fused(*chunk) for chunk in chunks])
 
     def _fused(self, features: Tensor, targets: Tensor) -> Tensor:
-        losses: Tensor = _LinearCrossEntropy.apply(features, self.weight, self.bias, targets)
+        fused: Any = _LinearCrossEntropy
+        losses: Tensor = fused.apply(features, self.weight, self.bias, targets)
         return losses
 
 
@@ -67,9 +71,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 def _logits(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if torch.is_autocast_enabled(features.device.type):
         return F.linear(features, weight, bias).to(weight.dtype)
-    # MKL multiplies 1.4 times as fast into rows that start on a cache line.
-    size = len(weight)
-    logits = features.new_empty(len(features), size + -size % 16)[:, :size]
+    logits = _WORKSPACE.matrix(len(features), len(weight), like=features)
     return torch.addmm(bias, features, weight.T, out=logits)
 
 
@@ -80,7 +82,7 @@ class AdaptiveSoftmax(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         flat = self.clusters.log_prob(features.flatten(0, -2))
-        return flat.unflatten(0, features.shape[:-1])
+        return flat.reshape(*features.shape[:-1], -1)
 
     def start_from(self, priors: Tensor) -> None:
         frequent, *rare = priors.tensor_split(self.clusters.cutoffs[:-1])
