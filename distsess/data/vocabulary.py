@@ -70,6 +70,10 @@ class Vocabulary:
     def ids(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words)}
 
+    @cached_property
+    def possible(self) -> np.ndarray:
+        return np.array(self.probabilities) > 0
+
     @property
     def class_count(self) -> int:
         return self.classes[-1] + 1

@@ -1,10 +1,13 @@
 import json
 import pickle
+import shutil
 import sys
 
 import pytest
 import torch
 
+import distsess as ds
+from distsess.candidate import open_candidate
 from distsess.errors import InputError
 from distsess.tasks.causal_lm import CausalLM, batch
 from tests.support.text import sentences, whole, write
@@ -140,3 +143,25 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match=r"distsess\[causal-lm\]"):
         CausalLM(model="any", train="a.txt")
+
+
+def test_a_run_loads_and_exports_after_its_model_and_text_are_gone(tmp_path, monkeypatch):
+    path, source = write(tmp_path / "a.txt", LINES), save_model(tmp_path / "model")
+    _, before, counts = library_losses(source, POSITIONS)
+    config = ds.Config(
+        run_dir=tmp_path / "run",
+        task={"name": "causal_lm", "model": source, "train": path, "test": path},
+        optimizer={"lr": 0.02},
+        stop={"max_epochs": 10},
+        tracking={"enabled": False},
+    )
+    result = ds.TrainingSession(config).train()
+    shutil.rmtree(source)
+    (tmp_path / "a.txt").unlink()
+    monkeypatch.setenv("DISTSESS_CACHE", str(tmp_path / "elsewhere"))
+
+    loaded = open_candidate(config.run_dir)
+    loaded.task.export(loaded.model, tmp_path / "exported")
+    _, after, _ = library_losses(tmp_path / "exported", POSITIONS)
+    assert result.test["loss"] == pytest.approx(after.sum().item() / sum(counts))
+    assert after.sum() < 0.9 * before.sum()

@@ -1,5 +1,6 @@
 """Hugging Face models, and the small files that let a run rebuild one with no hub or folder."""
 
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -68,11 +69,11 @@ class Description:
     """What `describe` returned, as objects."""
 
     def __init__(self, contents: Mapping[str, str]) -> None:
-        self._contents = contents
+        self.contents = contents
         self.folder = files.cached("model-descriptions", contents, self.write)
 
     def write(self, folder: Path) -> None:
-        for name, content in self._contents.items():
+        for name, content in self.contents.items():
             (folder / Path(name).name).write_bytes(content.encode(_BYTES))
 
     @cached_property
@@ -83,10 +84,21 @@ class Description:
     def tokenizer(self) -> Any:
         return library().AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
+    @cached_property
+    def positions(self) -> int:
+        """The most tokens that the model can read at once."""
+        return getattr(self.config.get_text_config(), "max_position_embeddings", sys.maxsize)
+
+    @cached_property
+    def markers(self) -> tuple[int, int]:
+        """The tokens around a text. With no start token, the end of the text before stands in."""
+        start, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        return end if start is None else start, end
+
     def untrained_model(self) -> Any:
         hf = library()
         kind = hf.AutoModelForCausalLM
         model = kind.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
-        if "generation_config.json" in self._contents:
+        if "generation_config.json" in self.contents:
             model.generation_config = hf.GenerationConfig.from_pretrained(self.folder)
         return model

@@ -1,7 +1,6 @@
 """Joins text files and a Hugging Face model into a Task."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,11 +35,12 @@ class CausalLM(TextTask):
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
         self._prepared = False
+        self._opened: Description | None = None
         library()
 
     def __getstate__(self) -> dict[str, Any]:
         """A description names a folder in this machine's cache."""
-        return {key: value for key, value in vars(self).items() if key != "_description"}
+        return vars(self) | {"_opened": None}
 
     @property
     def tokenizer(self) -> Any:
@@ -81,7 +81,7 @@ class CausalLM(TextTask):
         return [self._description.folder.name, field, self._window]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        return lay_out(with_blanks_as(self._markers, samples), self.cut)
+        return lay_out(with_blanks_as(self._description.markers, samples), self.cut)
 
     def measure(self, model: Any, batch: Batch) -> dict[str, Sum]:
         return {"loss": Sum((token_losses(model, batch) * batch.weights).sum(), batch.counted)}
@@ -97,9 +97,9 @@ class CausalLM(TextTask):
 
     def sample(self, model: Any, prefix: str, temperature: float, max_length: int) -> str:
         ids = torch.tensor(self._encode([prefix]), device=model.device)[:, :-1]
-        room = (self._limit or ids.shape[1] + max_length) - ids.shape[1]
-        if room < 1:
-            raise InputError(f"--prefix: it fills the model's {self._limit} positions")
+        positions = self._description.positions
+        if (room := positions - ids.shape[1]) < 1:
+            raise InputError(f"--prefix: it fills the model's {positions} positions")
         drawing = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
         [drawn] = model.generate(
             ids,
@@ -118,25 +118,18 @@ class CausalLM(TextTask):
         self._description.write(folder)
         model.save_pretrained(folder)
 
-    @cached_property
+    @property
     def _description(self) -> Description:
-        return Description(self.assets["description"])
-
-    @cached_property
-    def _limit(self) -> int | None:
-        return getattr(self._description.config.get_text_config(), "max_position_embeddings", None)
+        stored = self.assets["description"]  # which loading a run replaces
+        if self._opened is None or self._opened.contents is not stored:
+            self._opened = Description(stored)
+        return self._opened
 
     @property
     def _window(self) -> int:
-        return min(self.options.sequence_length, self._limit or self.options.sequence_length)
-
-    @cached_property
-    def _markers(self) -> tuple[int, int]:
-        """Where there is no start token, the end of the text before stands for it."""
-        start, end = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        return end if start is None else start, end
+        return min(self.options.sequence_length, self._description.positions)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        start, end = self._markers
+        start, end = self._description.markers
         encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)
         return [[start, *ids, end] for ids in encoded["input_ids"]]

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,10 +32,14 @@ class LanguageModel(TextTask):
 
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
+        self._vocabulary: Vocabulary | None = None
 
-    @cached_property
+    @property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(**self.assets["vocabulary"])
+        stored = self.assets["vocabulary"]  # which loading a run replaces
+        if self._vocabulary is None or self._vocabulary.words is not stored["words"]:
+            self._vocabulary = Vocabulary(**stored)
+        return self._vocabulary
 
     def files(self) -> list[str]:
         listed = self.options.vocabulary.path
@@ -80,7 +83,7 @@ class LanguageModel(TextTask):
         return [self.vocabulary.words, self.options.sequence_length]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        return lay_out(with_blanks_as(self.vocabulary.encode(""), samples), self._scored)
+        return lay_out(with_blanks_as(self.vocabulary.encode(""), samples), self._scored())
 
     def measure(self, model: Network, batch: Batch) -> dict[str, Sum]:
         return {"loss": Sum((model.losses(batch.segments) * batch.weights).sum(), batch.counted)}
@@ -102,7 +105,7 @@ class LanguageModel(TextTask):
     @torch.no_grad()
     def sample(self, model: Network, prefix: str, temperature: float, max_length: int) -> str:
         vocabulary = self.vocabulary
-        barred = torch.from_numpy(~self._scored)
+        barred = torch.from_numpy(~self._scored())
         barred[vocabulary.ids[START]] = True
         words = [word for word in split_words(prefix) if word != START]
         ids = vocabulary.encode(prefix)[:-1]
@@ -119,9 +122,8 @@ class LanguageModel(TextTask):
             words.append(vocabulary.words[ids[0]])
         return " ".join(words)
 
-    @cached_property
     def _scored(self) -> np.ndarray:
         """By word id. A word that is impossible in its class would make every total infinite."""
-        scored = np.array(self.vocabulary.probabilities) > 0
+        scored = self.vocabulary.possible.copy()
         scored[self.vocabulary.ids[UNKNOWN]] &= not self.options.exclude_unk
         return scored
