@@ -1,0 +1,1 @@
+"""The candidate in forms that other tools load."""

@@ -1,0 +1,64 @@
+"""Writes a candidate to a folder, which appears whole or not at all."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import save_file
+
+from distsess.candidate import LoadedRun, open_candidate
+from distsess.engine.task import Task
+from distsess.errors import InputError
+from distsess.export.mlflow_model import write_mlflow_model
+
+
+def export_run(run: str, out: Path, format: str, task: Task | str | None = None) -> None:
+    target = out.resolve()
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{out} exists and is not an empty folder; name a new one")
+        if target == Path.cwd():
+            raise InputError(f"{out} is the current folder; name a new one")
+        loaded = open_candidate(run, task, device="cpu")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent)
+    except OSError as error:
+        raise InputError(f"{error.filename or out}: {error.strerror or error}") from None
+    with scratch:
+        partial = Path(scratch.name, target.name)
+        partial.mkdir()
+        _WRITERS[format](loaded, partial)
+        partial.rename(target)  # this refuses a folder that has been filled meanwhile
+
+
+def _write_safetensors(loaded: LoadedRun, folder: Path) -> None:
+    tensors, stored = {}, set()
+    for name, value in loaded.model.state_dict().items():
+        if not isinstance(value, torch.Tensor) or value.is_sparse:
+            raise InputError(f"safetensors holds only dense tensors, and {name} is not one")
+        # Tied weights are written under each name, so that a plain `load_state_dict` takes them.
+        memory = value.untyped_storage().data_ptr()
+        tensors[name] = (value.clone() if memory in stored else value).contiguous()
+        stored.add(memory)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "assets.json").write_text(json.dumps(loaded.task.assets))
+    (folder / "config.yaml").write_text(yaml.safe_dump(loaded.config.recorded(), sort_keys=False))
+
+
+def _write_huggingface(loaded: LoadedRun, folder: Path) -> None:
+    if not hasattr(loaded.task, "export"):
+        raise InputError(
+            "--format huggingface: needs the causal_lm task, or a task of your own with an "
+            "export(model, folder) method"
+        )
+    loaded.task.export(loaded.model, folder)
+
+
+_WRITERS: dict[str, Callable[[LoadedRun, Path], None]] = {
+    "safetensors": _write_safetensors,
+    "mlflow": write_mlflow_model,
+    "huggingface": _write_huggingface,
+}

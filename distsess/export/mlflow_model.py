@@ -1,0 +1,105 @@
+"""The candidate in MLflow's storage format, with no pickle.
+
+The format is four small text files. Writing them here spares the end of each run the seconds that
+importing MLflow takes.
+"""
+
+import json
+import platform
+import shutil
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from distsess.candidate import LoadedRun
+from distsess.engine.task import Task
+from distsess.errors import InputError
+from distsess.export import program_loader, pyfunc
+from distsess.export.program import write_program
+from distsess.export.signature import Spec, column_specs, tensor_specs
+from distsess.redaction import redact_tree
+from distsess.store.snapshot import read_snapshot, write_snapshot
+from distsess.tasks.registry import BUILT_IN
+
+
+@dataclass(frozen=True)
+class _Flavor:
+    loading: dict[str, str]
+    packages: list[str]
+    inputs: list[Spec]
+    outputs: list[Spec]
+
+
+def write_mlflow_model(loaded: LoadedRun, folder: Path) -> None:
+    built_in = _built_in_name(loaded.task)
+    flavor = _built_in(loaded, built_in, folder) if built_in else _traced(loaded, folder)
+    python = platform.python_version()
+    # An index has no release with a local suffix such as +cpu.
+    pins = [f"{name}=={version(name).partition('+')[0]}" for name in ["mlflow", *flavor.packages]]
+    (folder / "requirements.txt").write_text("".join(f"{pin}\n" for pin in pins))
+    environments = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
+    function = {**flavor.loading, "env": environments, "python_version": python}
+    documents: dict[str, Any] = {
+        "MLmodel": {
+            "flavors": {"python_function": function},
+            "mlflow_version": version("mlflow"),
+            "signature": {
+                "inputs": json.dumps(flavor.inputs),
+                "outputs": json.dumps(flavor.outputs),
+            },
+        },
+        "python_env.yaml": {
+            "python": python,
+            "build_dependencies": ["pip"],
+            "dependencies": ["-r requirements.txt"],
+        },
+        "conda.yaml": {
+            "channels": ["conda-forge"],
+            "dependencies": [f"python={python}", "pip", {"pip": pins}],
+        },
+    }
+    for name, document in documents.items():
+        (folder / name).write_text(yaml.safe_dump(document))
+
+
+def _built_in_name(task: Task) -> str | None:
+    kind = type(task)
+    for name, path in BUILT_IN.items():
+        module, _, class_name = path.partition(":")
+        if kind.__qualname__ == class_name and kind.__module__.startswith(module):
+            return name
+    return None
+
+
+def _built_in(loaded: LoadedRun, name: str, folder: Path) -> _Flavor:
+    """The task itself, rebuilt from a snapshot that holds no optimiser state."""
+    options = loaded.task.options  # type: ignore[attr-defined]
+    if callable(getattr(options, "factory", None)):
+        raise InputError("task.factory: an MLflow model needs it as module:function")
+    # A task that was given as an object is not in the run's configuration.
+    task = {"name": name, **options.model_dump(mode="json", exclude_unset=True)}
+    config = loaded.config.recorded() | {"task": redact_tree(task)}
+    snapshot = read_snapshot(loaded.snapshot, parts=("model",))
+    write_snapshot(folder / "model.h5", replace(snapshot, config=config))
+    model = pyfunc.FrameModel(loaded)
+    return _Flavor(
+        {"loader_module": pyfunc.__name__, "data": "model.h5"},
+        ["distsess", "torch", *(["transformers"] if name == "causal_lm" else [])],
+        model.frames.inputs(),
+        column_specs(model.outputs(model.frames.example())),
+    )
+
+
+def _traced(loaded: LoadedRun, folder: Path) -> _Flavor:
+    inputs, outputs = write_program(loaded, folder / "model.pt2")
+    (folder / "code").mkdir()
+    shutil.copyfile(program_loader.__file__, folder / "code" / "distsess_program.py")
+    return _Flavor(
+        {"loader_module": "distsess_program", "data": "model.pt2", "code": "code"},
+        ["torch"],
+        tensor_specs(inputs),
+        tensor_specs(outputs, named=outputs[0].keys() != {"output"}),
+    )

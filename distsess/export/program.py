@@ -1,0 +1,114 @@
+"""A user's `Task.predict` as a `torch.export` program, which runs without the user's code."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
+
+from distsess.candidate import LoadedRun
+from distsess.engine.datasets import open_datasets
+from distsess.engine.task import Task
+from distsess.errors import InputError
+from distsess.export.signature import Tensors, common_shapes
+
+_PROBES = {3: 4, 2: 1}  # batches of each size; a dimension that differs among them stays free
+
+
+class _Predictor(torch.nn.Module):
+    """Puts named tensors in their places in a batch like `pattern`, and None in all others."""
+
+    def __init__(self, task: Task, model: torch.nn.Module, pattern: Any) -> None:
+        super().__init__()
+        self.model = model
+        self._predict = task.predict
+        leaves, self._layout = tree_flatten_with_path(pattern)
+        self._names = [_name(path) for path, _ in leaves]
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        batch = tree_unflatten([inputs.get(name) for name in self._names], self._layout)
+        return _named(self._predict(self.model, batch))
+
+
+@torch.no_grad()
+def write_program(loaded: LoadedRun, path: Path) -> tuple[list[Tensors], list[Tensors]]:
+    """Returns the inputs and outputs that the program was checked on."""
+    batches = _probes(loaded)
+    try:
+        outputs = [_named(loaded.task.predict(loaded.model, batch)) for batch in batches]
+        predictor = _Predictor(loaded.task, loaded.model, batches[0]).eval()
+        inputs = _needed(predictor, [_tensors(batch) for batch in batches], outputs)
+        program = _traced(predictor, inputs)
+        _check(program.module(), inputs, outputs)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
+        raise InputError(
+            f"{type(loaded.task).__name__}.predict cannot be traced from a batch's tensors "
+            f"({cause}); `distsess export --format safetensors` takes any model"
+        ) from error
+    program.example_inputs = None  # they are the user's data, and would be pickled
+    torch.export.save(program, path)
+    return inputs, outputs
+
+
+def _probes(loaded: LoadedRun) -> list[Any]:
+    splits = (open_datasets(loaded.task, [split]) for split in ("validation", "train"))
+    dataset = next((dataset for found in splits for dataset in found.values()), None)
+    if dataset is None:
+        raise InputError("the task has no validation or training data to trace its model on")
+    batches: list[Any] = []
+    for size, count in _PROBES.items():
+        sizes = {"test": {"batch_size": size, "epoch_size": None}, "batch": {"micro_size": None}}
+        resized = replace(loaded, config=loaded.config.updated(sizes))
+        batches += islice(resized.batches(dataset), count)
+    return batches
+
+
+def _needed(predictor: _Predictor, inputs: list[Tensors], outputs: list[Tensors]) -> list[Tensors]:
+    """Leaves out whatever the outputs do not depend on, such as the targets."""
+    for name in list(inputs[0]):
+        fewer = [{key: each[key] for key in each if key != name} for each in inputs]
+        with suppress(Exception):
+            _check(predictor, fewer, outputs)
+            inputs = fewer
+    return inputs
+
+
+def _traced(predictor: _Predictor, inputs: list[Tensors]) -> torch.export.ExportedProgram:
+    free = {
+        name: {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if size == -1}
+        for name, shape in common_shapes(inputs).items()
+    }
+    # Tracing takes a size of 0 or 1 to be fixed.
+    largest = max(inputs, key=lambda tensors: sum(each.numel() for each in tensors.values()))
+    return torch.export.export(predictor, (largest,), dynamic_shapes=(free,))
+
+
+def _check(module: torch.nn.Module, inputs: list[Tensors], outputs: list[Tensors]) -> None:
+    for given, expected in zip(inputs, outputs, strict=True):
+        torch.testing.assert_close(module(given), expected, equal_nan=True)
+
+
+def _tensors(batch: Any) -> Tensors:
+    leaves, _ = tree_flatten_with_path(batch)
+    named = {_name(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+    return {name: named[name] for name in sorted(named)}  # the order that the loader keeps
+
+
+def _name(path: Any) -> str:
+    """`batch["ids"]` is `ids`, `batch[0]` is `input_0` and a bare tensor is `input`."""
+    name = "_".join(re.findall(r"\w+", keystr(path)))
+    return name if name.isidentifier() else f"input_{name}".rstrip("_")
+
+
+def _named(outputs: Any) -> Tensors:
+    named = dict(outputs) if isinstance(outputs, Mapping) else {"output": outputs}
+    for name, value in named.items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name!r} is a {type(value).__name__}, not a tensor")
+    return named
