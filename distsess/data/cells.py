@@ -14,6 +14,8 @@ NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _LARGEST = float(np.finfo(np.float32).max)
 # Amounts such as $5, 12 %, (3.5) or 1'200 were meant as numbers, though we do not read them.
 _AMOUNT = r"^[-+−(\p{Sc}\pZ]*[0-9][0-9.,'’\pZ]*([eE][-+]?[0-9]+)?[-)%\p{Sc}\pZ]*$"  # noqa: RUF001
+_WITH_UNIT = r"^[-+]?[0-9][0-9.,]*\pZ*(?P<unit>[^0-9]{1,8})$"
+_FEW = 10
 
 
 def matches(text: pa.Array, pattern: str) -> Any:
@@ -24,6 +26,9 @@ def matches(text: pa.Array, pattern: str) -> Any:
 
 def mostly_numbers(text: pa.Array) -> bool:
     like_numbers = matches(text, f"^{NUMBER}$|{_AMOUNT}")
+    units = pc.extract_regex(text, _WITH_UNIT).field("unit").unique().to_pylist()
+    if len(set(units) - {""}) == 1 and len(text.unique()) > _FEW:  # "12 km", but not "1st"
+        like_numbers |= matches(text, _WITH_UNIT)
     return bool(2 * like_numbers.sum() > len(text) - text.null_count)
 
 
@@ -37,8 +42,8 @@ def numbers(chunk: Chunk, name: str) -> Stream:
         except pa.ArrowInvalid:
             bad = first(~matches(values.fill_null("0"), f"^{NUMBER}$")) or 0
             problem = (
-                f"expected a plain number, not {values[bad].as_py()[:40]!r}; mend the value, add it "
-                f"to reader.missing, or set `types: {{{name}: category}}` or `ignore: [{name}]`"
+                f"expected a plain number, not {values[bad].as_py()[:40]!r}; mend it, add it to "
+                f"reader.missing, or set `types: {{{name}: category}}` or `ignore: [{name}]`"
             )
             raise chunk.fault(name, bad, problem) from None
     largest = abs(values).max(axis=1).toarray() if stream.is_sparse else np.abs(values)
@@ -48,15 +53,18 @@ def numbers(chunk: Chunk, name: str) -> Stream:
 
 
 def labels(chunk: Chunk, name: str) -> Stream:
-    """The stream as text, in which 3 and 3.0 are one label and a missing value is empty."""
+    """The stream as text with plain spacing, in which 3.0 is 3 and a missing value is empty."""
     stream = chunk[name]
     text = stream.values
     if not stream.is_text:
         if stream.is_sparse or text.shape[1] != 1:
             raise chunk.fault(name, 0, "expected one category, not a vector")
-        text = pa.array(text[:, 0], from_pandas=True).cast(pa.string())
-    text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0*$", r"\1")
-    return Stream(pc.utf8_normalize(text, "NFC").fill_null(""), stream.starts)
+        text = pa.array(text[:, 0], from_pandas=True)
+    coded = text.cast(pa.string()).fill_null("").dictionary_encode()
+    names = pc.utf8_trim_whitespace(pc.utf8_normalize(coded.dictionary, "NFKC"))
+    names = pc.replace_substring_regex(names, r"\s+", " ")
+    names = pc.replace_substring_regex(names, r"^(-?[0-9]+)\.0*$", r"\1")
+    return Stream(names.take(coded.indices), stream.starts)
 
 
 def in_order(names: Iterable[str]) -> list[str]:

@@ -14,8 +14,9 @@ from distsess.data.source import Source
 from distsess.data.streams import CHUNK_VALUES, Chunk, Stream, first
 from distsess.errors import InputError
 
-_SPACES = " \u00a0\u202f"
+_SPACES, _MINUS = " \u00a0\u202f", "\u2212"
 _OTHER_MARK = {".": ",", ",": "."}
+_TOTALS = ("total", "totals", "grand total", "sum")
 _EITHER = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 
 
@@ -55,19 +56,22 @@ def _blocks(source: Source, layout: Layout) -> Iterator[tuple[list[int], pa.Arra
                     "or set reader.delimiter or reader.skip_lines"
                 )
             row = (row + [""] * width)[:width]
-        lines.append(line)
-        cells += row
         if len(cells) >= CHUNK_VALUES:
             yield lines, pa.array(cells, pa.large_string())
             lines, cells = [], []
+        lines.append(line)
+        cells += row
     if lines:
+        label = next(filter(str.strip, cells[-width:]))
+        if label.strip(" :").lower() in _TOTALS and cells.count(label) == 1 < len(lines):
+            raise InputError(f"{source.path}, line {lines[-1]}: a row of totals; delete it")
         yield lines, pa.array(cells, pa.large_string())
 
 
 def _number(decimal: str) -> str:
     """A number with this decimal mark, whose thousands may be marked off."""
     whole = f"[0-9]*|[1-9][0-9]{{0,2}}([{_OTHER_MARK[decimal]}{_SPACES}][0-9]{{3}})+"
-    return f"^[-+]?({whole})([{decimal}][0-9]+)?([eE][-+]?[0-9]+)?$"
+    return f"^[-+{_MINUS}]?({whole})([{decimal}][0-9]+)?([eE][-+]?[0-9]+)?$"
 
 
 def _find_decimal(cells: pa.Array, lines: list[int], path: str, delimiter: str) -> str | None:
@@ -86,9 +90,12 @@ def _find_decimal(cells: pa.Array, lines: list[int], path: str, delimiter: str) 
 
 
 def _respelled(cells: pa.Array, decimal: str) -> pa.Array:
-    marks = f"[,{_SPACES}]" if decimal == "." else f"[,.{_SPACES}]"
-    if not matches(cells, marks).any():
+    marks = f"[,{_SPACES}{_MINUS}{'' if decimal == '.' else '.'}]"
+    if not (marked := matches(cells, marks)).any():
         return cells
-    plain = pc.replace_substring_regex(cells, f"[{_OTHER_MARK[decimal]}{_SPACES}]", "")
-    plain = pc.replace_substring(plain, decimal, ".")
-    return pc.if_else(matches(cells, _number(decimal)), plain, cells)
+    marked[marked] = matches(cells.filter(marked), _number(decimal))
+    plain = pc.replace_substring_regex(
+        cells.filter(marked), f"[{_OTHER_MARK[decimal]}{_SPACES}]", ""
+    )
+    plain = pc.replace_substring(pc.replace_substring(plain, decimal, "."), _MINUS, "-")
+    return pc.replace_with_mask(cells, marked, plain)

@@ -135,5 +135,8 @@ def dense(chunk: Chunk, name: str, width: int) -> Stream:
 
 
 def codes_of(stream: Stream, known: pa.Array) -> Any:
-    """The position of each label among the known ones, or -1."""
-    return pc.index_in(stream.values, known).fill_null(-1).to_numpy().astype(np.int64)
+    """The position of each label among the known ones, failing that in another case, or -1."""
+    codes = pc.index_in(stream.values, known)
+    if codes.null_count:
+        codes = codes.fill_null(pc.index_in(pc.utf8_lower(stream.values), pc.utf8_lower(known)))
+    return codes.fill_null(-1).to_numpy().astype(np.int64)

@@ -72,16 +72,26 @@ class Counts:
             raise InputError(f"{chunk.path}: {self.name}: {problem}")
         return stream
 
+    def labels(self, least: int = 1) -> list[str]:
+        """Those seen `least` times or more, in order."""
+        kept = in_order(label for label, count in self.counts.items() if count >= least)
+        seen: dict[str, str] = {}
+        for label in kept:
+            twin = seen.setdefault(label.lower().rstrip("."), label)
+            if twin != label and len(label) > 2:
+                log.warning("%s: %r and %r are read as different values", self.name, twin, label)
+                break
+        return kept
+
     def encoder(self, standardize: bool) -> Categories:
         least = 2 if len(self.counts) > _MANY_CATEGORIES else 1
-        kept = [label for label, count in self.counts.items() if count >= least]
         if 2 * len(self.counts) > max(self.counts.total(), 40):
             log.warning(
                 "%s: most of its values differ, like ids, dates or free text, and they are read as "
                 "categories; add it to `ignore`, or turn it into numbers",
                 self.name,
             )
-        return Categories(name=self.name, labels=in_order(kept), complete=least == 1)
+        return Categories(name=self.name, labels=self.labels(least), complete=least == 1)
 
 
 class Extents:

@@ -17,7 +17,8 @@ def read(tmp_path, content, **options):
 
 def test_the_worked_examples(tmp_path):
     assert len(FILES["cntk_binary"]) == 102
-    assert FILES["cntk_binary"][50:] == struct.pack("<ii3f3i3i2f", 2, 3, 1, 2, 0.5, 0, 3, 1, 0, 2, 3, 1, 0)  # fmt: skip
+    block = struct.unpack_from("<ii3f3i3i2f", FILES["cntk_binary"], 50)
+    assert block == (2, 3, 1, 2, 0.5, 0, 3, 1, 0, 2, 3, 1, 0)
     assert read(tmp_path, FILES["cntk_binary"], rename={"x": "z"}) == {"z": X, "y": Y}
     assert len(FILES["dssm"]) == 68
     assert struct.unpack_from("<2q", FILES["dssm"], 20) == (0, 20)

@@ -93,6 +93,13 @@ def test_an_unseen_class_counts_as_a_miss(tmp_path):
     assert metrics["error"] == 1
 
 
+def test_a_label_is_matched_whatever_its_spacing_or_case(tmp_path, caplog):
+    task = prepared(tmp_path, "x,y\nNew York,1.5\nNew\u00a0York,2\nOslo,3\noslo,4\n", target="y")
+    assert "x: 'Oslo' and 'oslo' are read as different values" in caplog.text
+    new = task.read(saved(tmp_path / "new.csv", "x\nNEW  YORK\noslo\n"))
+    assert whole(new).inputs[0].tolist() == [[1, 0, 0], [0, 0, 1]]
+
+
 def test_encoders_never_see_held_out_rows(tmp_path):
     text = "x,y\n" + "".join(f"{i * i},{i}.5\n" for i in range(50))
     task = Tabular(train=saved(tmp_path / "t.csv", text), target="y")
@@ -170,6 +177,7 @@ def test_more_rows_take_no_more_memory(tmp_path, monkeypatch):
         (ROWS, {"target": "Kind", "layers": ["dropout"]}, "task.layers.0: .* needs a rate"),
         (ROWS, {"target": "Kind", "factory": lambda *_: torch.nn.Identity()}, r"\(samples, 2\)"),
         ("x,y\n$1,a\n$2,b\n", {"target": "y"}, r"line 2: x: expected a plain number, not '\$1'"),
+        ("x,y\n" + "".join(f"{i} km,a\n" for i in range(20)), {"target": "y"}, "not '0 km'"),
         ("x,y\n1,a\n2,a\n", {"target": "y"}, "one value in every training row"),
         ("x,y\n,a\n,b\n", {"target": "y"}, "no column or stream with values"),
     ],

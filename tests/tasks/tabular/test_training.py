@@ -1,0 +1,64 @@
+"""The task in a session."""
+
+import runpy
+
+import numpy as np
+import pytest
+
+import distsess as ds
+from distsess.candidate import open_candidate
+from tests.support.outside import ROOT, shared
+from tests.support.tables import saved
+
+SHORT = {"tracking": {"enabled": False}, "stop": {"max_updates": 150}}
+
+
+def trained(run_dir, task, **settings):
+    config = ds.Config(run_dir=run_dir, task={"name": "tabular", **task}, **SHORT | settings)
+    return ds.TrainingSession(config).train()
+
+
+@pytest.mark.parametrize(
+    ("name", "good"),
+    [("table", lambda accuracy: accuracy > 0.9), ("table-regression", lambda mae: mae < 1.5)],
+)
+def test_the_example_configs_learn(tmp_path, monkeypatch, name, good):
+    monkeypatch.chdir(ROOT)
+    config = ds.Config.from_yaml(f"configs/{name}.yaml", [f"run_dir={tmp_path}/run"])
+    assert good(ds.TrainingSession(config.updated(SHORT)).train().candidate.value)
+
+
+def test_the_convolution_example_is_short_and_learns(tmp_path):
+    path = ROOT / "examples/convolution.py"
+    assert len(path.read_text().splitlines()) < 40
+    config = ds.Config(
+        run_dir=tmp_path / "run", stop={"max_epochs": 1}, tracking={"enabled": False}
+    )
+    task = runpy.run_path(str(path))["Classifier"]()
+    assert ds.TrainingSession(config, task=task).train().test["accuracy"] > 0.95
+
+
+def sequences(path, count, seed):
+    """The class is that of the first word, flipped by a stream with one step."""
+    draws, lines = np.random.default_rng(seed), []
+    for i in range(count):
+        first, *others = draws.integers(0, 4, draws.integers(1, 4))
+        flip = draws.integers(2)
+        lines.append(f"{i} |word {first}:1 |flip {flip} |class {(first + flip) % 2}:1")
+        lines += [f"{i} |word {word}:1" for word in others]
+    return saved(path, "\n".join(lines))
+
+
+@pytest.mark.parametrize("precision", ["float64", "bf16"])
+def test_an_lstm_reads_sparse_sequences_beside_other_inputs(tmp_path, precision):
+    task = {"train": sequences(tmp_path / "t.ctf", 400, 0), "target": "class"}
+    result = trained(tmp_path / "run", task, precision=precision, stop={"max_updates": 100})
+    assert result.candidate.value > 0.9
+
+
+def test_iris_needs_only_its_files_and_target(tmp_path):
+    files = {
+        split: shared(f"data/tables/iris.{split[:5]}.ctf") for split in ("train", "validation")
+    }
+    trained(tmp_path / "run", {**files, "target": "species"})
+    assert open_candidate(str(tmp_path / "run")).evaluate(None).metrics["accuracy"] >= 0.85
