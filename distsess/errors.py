@@ -37,3 +37,11 @@ def users_traceback(error: BaseException) -> str:
     if ours and ours[-1] + 1 < len(report.stack):
         report.stack = traceback.StackSummary.from_list(report.stack[ours[-1] + 1 :])
     return redact("".join(report.format()).rstrip())
+
+
+def one_line(error: BaseException) -> str:
+    """For `reason` in the status of a failed run."""
+    if isinstance(error, ExplainedError):
+        lines = str(error).splitlines()
+        return lines[-1] if lines[0].startswith("Traceback") else lines[0]
+    return redact(f"{type(error).__name__}: {error}".splitlines()[0])

@@ -11,16 +11,16 @@ from distsess.errors import InputError, RunError, users_traceback
 
 # Each is the function of that name in the module of that name.
 COMMANDS = [
-    # "demo",
-    # "train",
-    # "status",
-    # "stop",
-    # "evaluate",
+    "demo",
+    "train",
+    "status",
+    "stop",
+    "evaluate",
     "predict",
-    # "sample",
-    # "export",
-    # "report",
-    # "verify",
+    "sample",
+    "export",
+    "report",
+    "verify",
     "submit",
     "manifest",
 ]

@@ -49,7 +49,7 @@ class Coordinator:
         # What follows describes these processes rather than the run, so no commit holds it.
         self._loaded = 0
         self._captured = {0, *state.snapshots.values()}
-        self._evaluated: list[Step] = []
+        self._passes: dict[tuple[int, str], list[Step]] = {}
         self._leg_lengths: dict[str | None, int] = {}
         self._commit_due = self._commit_now = self._ended = False
         self._interruption: str | None = None
@@ -131,8 +131,7 @@ class Coordinator:
             events = [*events, *judge.verdict()]
             self._commit_due = True
         events = [*events, *judge.leave_plateau()]
-        if any(isinstance(event, RolledBack) for event in events):
-            self._commit_due, self._evaluated = True, []
+        self._commit_due |= any(isinstance(event, RolledBack) for event in events)
         if finish_reason(self.plan, self.state):
             judge.close_here()
             events += self.reporter.summaries(closing=True)
@@ -166,7 +165,9 @@ class Coordinator:
         updates = len(leg.steps) + (leg.diverged_on is not None)
         samples = sum(step.samples for step in leg.steps) + len(leg.diverged_on or ())
         spent = state.spent
-        state.spent = replace(spent, updates=spent.updates + updates, samples=spent.samples + samples)
+        state.spent = replace(
+            spent, updates=spent.updates + updates, samples=spent.samples + samples
+        )
         state.progress = command.start.after(samples, updates)
         state.current = self._loaded = state.spent.updates
         self._judge.refresh_rate()
@@ -175,7 +176,9 @@ class Coordinator:
         reporter.count_time("step", seconds - leg.data_seconds)
         reporter.count_steps(leg.steps)
         if leg.diverged_on is not None:
-            what = f"the loss or gradient on training samples {_listed(leg.diverged_on)} is not finite"
+            what = (
+                f"the loss or gradient on training samples {_listed(leg.diverged_on)} is not finite"
+            )
             return [*self._judge.diverged(what), *reporter.summaries(closing=False)]
         ends_epoch = self.plan.training.ends_epoch(state.progress)
         state.epochs_ended += ends_epoch
@@ -183,17 +186,17 @@ class Coordinator:
         return [*events, reporter.epoch_ended()] if ends_epoch else events
 
     def _evaluate(self, split: str) -> Evaluate:
-        done = self._evaluated
+        done = self._passes.get((self._loaded, split), [])
         start = Progress().after(sum(batch.samples for batch in done), len(done))
         left = self.plan.evaluation(split).epoch_end(start).updates - start.updates
         return Evaluate(split, start, min(left, self._leg_lengths.get(split, 1)))
 
     def _evaluated_more(self, command: Evaluate, leg: Leg, seconds: float) -> list[Event]:
         self._pace(command.split, command.batches, seconds)
-        self._evaluated += leg.steps
+        self._passes.setdefault((self._loaded, command.split), []).extend(leg.steps)
         if self._evaluate(command.split).batches:
             return []
-        batches, self._evaluated = self._evaluated, []
+        batches = self._passes.pop((self._loaded, command.split))
         if self._judge.split_to_read():
             return self._judge.read(command.split, batches)
         self.state.test = self.reporter.metrics(added(batch.sums for batch in batches))

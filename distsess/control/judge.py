@@ -23,6 +23,8 @@ class Judge:
         self._plan, self._state, self._criterion = plan, state, criterion
         self._reporter, self._base_rate = reporter, base_rate
         self._config = plan.config.validation
+        if state.window and state.progress.updates < state.window.first:
+            state.window = None  # the budget may have changed since it was planned
 
     @property
     def _window(self) -> Window:
@@ -139,7 +141,9 @@ class Judge:
 
     def refresh_rate(self) -> None:
         state = self._state
-        state.learning_rate = self._base_rate * self._plan.rates.factor(state.progress) * state.scale
+        state.learning_rate = (
+            self._base_rate * self._plan.rates.factor(state.progress) * state.scale
+        )
 
     def _announce(self, readings: list[float], centre: Centre, improved: bool, index: int) -> Event:
         state, at = self._state, self._state.progress

@@ -23,7 +23,9 @@ class Reporter:
     ) -> None:
         self._plan, self._state, self._summarize = plan, state, summarize
         self.cadences = {str(every): every for every in cadences}
-        state.tallies = {name: state.tallies.get(name, Tally(state.clock)) for name in self.cadences}
+        state.tallies = {
+            name: state.tallies.get(name, Tally(state.clock)) for name in self.cadences
+        }
 
     def event(self, kind: type[E], **details: Any) -> E:
         state = self._state

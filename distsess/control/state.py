@@ -1,7 +1,11 @@
 """All that the coordinator remembers. A manifest holds exactly this."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from distsess.control.config import Config
 from distsess.control.durations import Clock
 from distsess.control.result import Rollback, Spent, Validation
 from distsess.control.sums import Sums
@@ -94,6 +98,13 @@ class State:
             "centre": centre.key if centre else 0,
         }
         return {role: key for role, key in keys.items() if key}
+
+    def continued(self, config: Config, recorded: Mapping[str, Any]) -> "State":
+        """A copy to go on from. Changing `stop` overrules a callback that had stopped the run."""
+        state = copy.deepcopy(self)
+        if config.recorded()["stop"] != recorded["stop"]:
+            state.stop_request = None
+        return state
 
     def in_progress(self, amount: float, unit: str) -> float:
         """The progress at which `amount` updates or samples will have been spent."""

@@ -1,0 +1,137 @@
+"""A run's result, opened for use."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distsess.control.config import Config, Named
+from distsess.control.order import Order
+from distsess.control.plan import Plan
+from distsess.control.result import Result
+from distsess.control.sums import added
+from distsess.control.timeline import Progress
+from distsess.engine.datasets import checked_dataset, open_datasets
+from distsess.engine.devices import local_device
+from distsess.engine.group import Group
+from distsess.engine.loader import Batch, Source
+from distsess.engine.measurer import Measurer
+from distsess.engine.task import Dataset, Task
+from distsess.engine.weights import load_model
+from distsess.errors import InputError
+from distsess.store.record import candidate_file
+from distsess.store.snapshot import read_snapshot
+from distsess.tasks.registry import BUILT_IN, build_task
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    samples: int
+    metrics: dict[str, float]
+    counts: dict[str, float]
+
+
+@dataclass
+class LoadedRun:
+    task: Task
+    config: Config
+    snapshot: Path
+    _measurer: Measurer
+    result: Result | None = None
+    _download: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._measurer.model
+
+    def dataset(self, data: str | None) -> Dataset:
+        if data is not None:
+            return checked_dataset(self.task.read(data), data)
+        for split in ("test", "validation"):
+            if found := open_datasets(self.task, [split]):
+                return found[split]
+        raise InputError("the task has no test or validation data; pass --data FILE")
+
+    def batches(self, dataset: Dataset) -> Iterator[Any]:
+        for batch in self._read(dataset):
+            yield from map(self._measurer.placed, batch.mine.values())
+
+    def evaluate(self, data: str | None) -> Evaluation:
+        dataset = self.dataset(data)
+        rows = self._measurer.evaluate(self._read(dataset))
+        sums = added(part for batch in rows for part in batch)
+        metrics = {name: float(value) for name, value in self.task.summarize(sums).items()}
+        counts = {name: _whole(each.count) for name, each in sums.items() if name in metrics}
+        return Evaluation(len(dataset), metrics, counts)
+
+    def predict(self, data: str | None) -> Iterator[dict[str, Any]]:
+        for batch in self.batches(self.dataset(data)):
+            with torch.no_grad(), self._measurer.autocast():
+                outputs = self.task.predict(self.model, batch)
+            yield dict(outputs) if isinstance(outputs, Mapping) else {"output": outputs}
+
+    def _read(self, dataset: Dataset) -> Iterator[Batch]:
+        """All of `dataset`, in order."""
+        size = len(dataset)
+        config = self.config.updated({"test": {"max_samples": None}})
+        timeline = Plan(config, {"test": size}).evaluation("test")
+        order, micro_size = Order(size, None), config.batch.micro_size
+        source = Source(self.task, dataset, order, self.task.seed, micro_size, Group(), "predict")
+        return map(source.__getitem__, timeline.batches(Progress(), size))
+
+
+def load(run: str | Path, task: Task | str | None = None) -> torch.nn.Module:
+    """The candidate of the run in folder `run`, on the CPU and in evaluation mode.
+
+    A run of your own task needs it again, as an object or as `module:Class`.
+    """
+    return open_candidate(str(run), task, device="cpu").model
+
+
+def open_candidate(run: str, task: Task | str | None = None, device: str = "auto") -> LoadedRun:
+    with ExitStack() as stack:
+        record, path = stack.enter_context(candidate_file(run))
+        loaded = open_snapshot(path, task, device, record.config)
+        loaded.result, loaded._download = record.result, stack.pop_all()
+    return loaded
+
+
+def open_snapshot(
+    path: str | Path,
+    task: Task | str | None = None,
+    device: str = "auto",
+    newer_config: dict[str, Any] | None = None,
+) -> LoadedRun:
+    """`newer_config` knows where the data lay at the last start, which the snapshot may not."""
+    snapshot = read_snapshot(Path(path), parts=("model",))
+    config = Config(**(newer_config or snapshot.config)).updated({"compile": False})
+    task = task if isinstance(task, Task) else _recorded_task(config.task, task)
+    task.seed, task.assets = Plan(config, {}).seed, snapshot.assets
+    measurer = Measurer(task, config, task.seed, local_device(device)).eval()
+    load_model(measurer.model, snapshot.weights)
+    return LoadedRun(task, config, Path(path), measurer)
+
+
+def _recorded_task(recorded: Named | None, name: str | None) -> Task:
+    """Code is imported only when the caller names it, never because a stored file does."""
+    if name is not None:
+        return build_task(Named(name=name, **(recorded.arguments if recorded else {})))
+    if recorded and recorded.name in BUILT_IN and not _names_code(recorded.arguments):
+        return build_task(recorded)
+    raise InputError(
+        "this run used your own code, which is imported only if you name it: pass "
+        f"--task {recorded.name if recorded else 'module:Class'} (or task= in Python)"
+    )
+
+
+def _names_code(value: Any) -> bool:
+    if isinstance(value, dict):
+        return bool(value.get("factory")) or _names_code(list(value.values()))
+    return isinstance(value, list) and any(map(_names_code, value))
+
+
+def _whole(count: float) -> float:
+    return int(count) if count.is_integer() else count

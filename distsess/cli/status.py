@@ -1,0 +1,60 @@
+"""`distsess status`."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from distsess.cli.options import AsJson, Run
+from distsess.cli.output import print_json
+
+if TYPE_CHECKING:
+    from distsess.store.record import RunRecord
+
+_LATEST = 20
+_REASONS = {
+    "annealing-count": "the plateau outlasted stop.max_annealings",
+    "no-improvement": "a lower rate brought no better candidate",
+    "killed": "its process is gone",
+}
+
+
+def status(run: Run, as_json: AsJson = False) -> None:
+    """Show where a run stands, as of its last commit, and why it decided what it did."""
+    from distsess.store.record import read_run
+
+    record = read_run(run)
+    for problem in record.problems:
+        print(f"warning: showing an older commit: {problem}", file=sys.stderr)
+    if as_json:
+        print_json(record.result.to_dict())
+    else:
+        print("\n".join(_lines(record)))
+
+
+def _lines(record: "RunRecord") -> list[str]:
+    from distsess.control.events import RolledBack, Validated
+    from distsess.tracking.console_lines import conclusion, describe
+
+    result, at, validation = (
+        record.result,
+        record.manifest.state.progress,
+        record.config["validation"],
+    )
+    decisions = [e for e in record.history() if isinstance(e, Validated | RolledBack)]
+    lines = [f"({len(decisions) - _LATEST} earlier decisions)"] * (len(decisions) > _LATEST)
+    lines += [str(describe(event)) for event in decisions[-_LATEST:]]
+    if decisions:
+        patience = validation["patience"]
+        lines.append(
+            f"A value is the {validation['statistic']} of up to {validation['readings']} readings "
+            f"and must beat the candidate by {validation['min_improvement']:.2%}; "
+            + ("no miss rolls back." if patience is None else f"miss {patience + 1} rolls back.")
+        )
+        lines.append("")
+    headline, *rest = conclusion(result)
+    lines.append(headline + (f": {_REASONS[result.reason]}" if result.reason in _REASONS else ""))
+    lines.append(f"At epoch {at.epoch}, update {at.update}, with lr {result.learning_rate:.3g}")
+    if result.tracking:
+        lines.append(
+            f"MLflow: {result.tracking.uri}, run {result.tracking.run_id or 'not sent yet'}"
+        )
+    return lines + rest

@@ -1,0 +1,37 @@
+"""`distsess verify`."""
+
+import sys
+from dataclasses import asdict
+from functools import partial
+
+import typer
+
+from distsess.cli.options import AsJson, ConfigFile, Overrides
+from distsess.cli.output import print_json, results_only
+
+_ADVICE = (
+    "Look for a generator that distsess cannot seed, such as numpy.random.default_rng() or a "
+    "torch.Generator, and for state that lives outside the model's state_dict. The global "
+    "generators of torch, NumPy and Python are seeded for you."
+)
+
+
+def verify(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Prove on your own task that kills and resizes change nothing. Your run is not touched."""
+    from distsess import verify as proof
+    from distsess.control.config import Config
+
+    settings = Config.from_yaml(config, overrides or ())
+    with results_only():
+        checks = proof.verify(settings, announce=partial(print, file=sys.stderr))
+    matched = all(check.matched for check in checks)
+    if as_json:
+        print_json({"matched": matched, "checks": [asdict(check) for check in checks]})
+    else:
+        for check in checks:
+            where = f" from update {check.first_difference}" if check.first_difference else ""
+            verdict = "matched" if check.matched else f"DIFFERS{where}"
+            print(f"{check.name} ({check.compares}): {verdict}: {check.detail}")
+    if not matched:
+        print(_ADVICE, file=sys.stderr)
+        raise typer.Exit(1)

@@ -1,0 +1,44 @@
+"""Which device a replica uses, and the process-wide torch settings of a run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from distsess.errors import InputError
+
+
+def local_gpus(device: str) -> int:
+    """How many of this machine's GPUs `cluster.device` allows."""
+    count = 0 if device == "cpu" else torch.cuda.device_count()
+    if device == "cuda" and not count:
+        raise InputError("cluster.device: cuda was asked for, and torch finds no GPU here")
+    return count
+
+
+def local_device(device: str, rank: int = 0) -> torch.device:
+    gpus = local_gpus(device)
+    return torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
+
+
+@contextmanager
+def torch_settings(device: torch.device, threads: int | None, reproducible: bool) -> Iterator[None]:
+    """Put back afterwards, since one worker runs inside the caller's own process."""
+    threads_before = torch.get_num_threads()
+    forced = reproducible and device.type == "cuda"
+    forced = forced and not torch.are_deterministic_algorithms_enabled()
+    if threads:
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if forced:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if threads:
+            torch.set_num_threads(threads_before)
+        if forced:
+            torch.use_deterministic_algorithms(False)

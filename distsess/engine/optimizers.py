@@ -1,0 +1,59 @@
+"""Builds any torch optimiser by name."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from distsess.control.config import OptimizerConfig
+from distsess.errors import InputError, suggestion
+
+_UNSUPPORTED = {"lbfgs": "it needs a closure", "sparseadam": "gradients are dense here; use adam"}
+_KINDS = {
+    name.lower(): kind
+    for name, kind in vars(torch.optim).items()
+    if inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
+}
+
+
+def check_optimizer(config: OptimizerConfig) -> None:
+    """Refuses a wrong name, key or value before any worker starts."""
+    name = config.name.lower()
+    if name in _UNSUPPORTED:
+        raise InputError(f"optimizer.name: {config.name} cannot be used: {_UNSUPPORTED[name]}")
+    if name not in _KINDS:
+        hint = suggestion(name, _KINDS.keys() - _UNSUPPORTED.keys())
+        raise InputError(f"optimizer.name: torch has no {config.name!r}; {hint}")
+    known = inspect.signature(_KINDS[name]).parameters.keys() - {"params"}
+    for key in config.arguments.keys() - known:
+        hint = suggestion(key, known | OptimizerConfig.model_fields.keys())
+        raise InputError(f"optimizer.{key}: unknown key for {config.name}; {hint}")
+    if config.momentum_time_constant and not (name == "sgd" or "betas" in known):
+        raise InputError(f"optimizer.momentum_time_constant: {config.name} has no such momentum")
+    build_optimizer(config, [torch.nn.Parameter(torch.zeros(1, 1))])
+
+
+def build_optimizer(
+    config: OptimizerConfig, parameters: Sequence[torch.nn.Parameter]
+) -> torch.optim.Optimizer:
+    name = config.name.lower()
+    arguments: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in config.arguments.items()
+    }
+    # From zero, SGD's first step is as torch's own unless it is dampened.
+    from_zero = name == "sgd" and not arguments.get("dampening")
+    fusable = from_zero or name in ("adam", "adamw") or (name == "adagrad" and parameters[0].is_cpu)
+    if fusable and "foreach" not in arguments and all(p.is_floating_point() for p in parameters):
+        arguments.setdefault("fused", True)
+    if name == "sgd" and config.momentum_time_constant:
+        arguments["momentum"] = 0.5  # any above zero: each step sets the real one
+    try:
+        optimizer: torch.optim.Optimizer = _KINDS[name](parameters, lr=config.lr, **arguments)  # type: ignore[call-arg]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"optimizer: {config.name} refuses {config.arguments}: {error}") from None
+    if from_zero and arguments.get("momentum"):
+        for parameter in parameters:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer

@@ -1,0 +1,126 @@
+"""One rank's copy of the model, and what it does for each command."""
+
+import math
+import time
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from distsess.control.commands import Evaluate, Leg, Step, Train
+from distsess.control.order import Order
+from distsess.control.plan import Plan
+from distsess.control.sums import Sums, added
+from distsess.control.weights import Weights
+from distsess.engine.gradients import AllReduce, FixedTree
+from distsess.engine.group import Group
+from distsess.engine.loader import Batch, Source, TrainingBatches
+from distsess.engine.measurer import Measurer, on_host
+from distsess.engine.stepper import Stepper
+from distsess.engine.task import Dataset, Task
+from distsess.engine.weights import captured, load_model, unpacked
+
+
+class Replica:
+    def __init__(
+        self,
+        plan: Plan,
+        task: Task,
+        datasets: Mapping[str, Dataset],
+        group: Group,
+        device: torch.device,
+    ) -> None:
+        config, self._plan, self.group = plan.config, plan, group
+        self.measurer = Measurer(task, config, plan.seed, device)
+        self.model = self.measurer.model
+        self.stepper = Stepper(task, self.model, config.optimizer)
+        self._gradients = (
+            FixedTree(self.measurer, group)
+            if config.reproducible
+            else AllReduce(self.measurer, group, config.cluster.compression)
+        )
+
+        def source(split: str, purpose: Literal["train", "evaluate"]) -> Source:
+            shuffled = purpose == "train" and config.batch.shuffle
+            order = Order(plan.samples[split], plan.seed if shuffled else None)
+            micro_size = config.batch.micro_size
+            return Source(task, datasets[split], order, plan.seed, micro_size, group, purpose)
+
+        self._training = source("train", "train")
+        self._batches = TrainingBatches(
+            self._training, plan.training, config.batch, pin=device.type == "cuda"
+        )
+        self._evaluation = {split: source(split, "evaluate") for split in datasets}
+
+    def train(self, command: Train) -> Leg:
+        self.measurer.train()
+        places, rows, checks, data_seconds = [], [], [], 0.0
+        asked = time.perf_counter()
+        for batch in self._batches.take(command.start, command.sample_budget, command.updates):
+            data_seconds += time.perf_counter() - asked
+            sums, check = self._update(batch, command.scale)
+            places.append((batch.start, batch.size))
+            rows.append(sums)
+            checks.append(check)
+            # Looking would stall a GPU, so there a leg runs on and its tail is thrown away.
+            if check.is_cpu and not math.isfinite(check):
+                break
+            asked = time.perf_counter()
+        norms = torch.stack(checks).tolist()
+        steps = []
+        for (start, size), sums, norm in zip(places, self._add(on_host(rows)), norms, strict=False):
+            if not math.isfinite(norm):
+                samples = self._training.order.samples(start.epoch, start.position, size)
+                return Leg(steps, data_seconds, diverged_on=samples)
+            steps.append(Step(size, sums, norm))
+        return Leg(steps, data_seconds)
+
+    def _update(self, batch: Batch, scale: float) -> tuple[list[Sums], torch.Tensor]:
+        """This rank's sums, and the gradient's norm: NaN if any rank's loss is not finite."""
+        self.model.zero_grad()
+        rows = self._gradients.backward(batch)
+        loss, count = self._whole_loss(batch, rows)
+        factor = self._plan.rates.factor(batch.start) * scale
+        norm = self.stepper.step(count, self._gradients.multiplier, batch.size, factor)
+        return rows, torch.where(count == 0, norm, norm + loss * 0)
+
+    def _whole_loss(self, batch: Batch, rows: list[Sums]) -> tuple[torch.Tensor, ...]:
+        # A row for each micro-batch: adding zeros is exact, so the deal cannot change the sum.
+        table = torch.zeros(batch.parts, 2, dtype=torch.float64, device=self.measurer.device)
+        for part, sums in zip(batch.mine, rows, strict=False):
+            table[part, 0], table[part, 1] = sums["loss"].total, sums["loss"].count
+        if self.group.size > 1:
+            dist.all_reduce(table)
+        return table.sum(0).unbind()
+
+    def evaluate(self, command: Evaluate) -> Leg:
+        if command.start.updates == 0:
+            self.group.broadcast_tensors(list(self.model.buffers()))
+        timeline, source = self._plan.evaluation(command.split), self._evaluation[command.split]
+        places = list(islice(timeline.batches(command.start), command.batches))
+        sums = self._add(self.measurer.evaluate(map(source.__getitem__, places)))
+        return Leg([Step(size, each) for (_, size), each in zip(places, sums, strict=False)])
+
+    def _add(self, rows: list[list[Sums]]) -> list[Sums]:
+        """Each batch's sums over all ranks, on rank 0. Other ranks get nothing."""
+        by_batch = zip(*self.group.gather(rows), strict=True)
+        return [added(sums for parts in ranks for sums in parts) for ranks in by_batch]
+
+    def capture(self) -> Weights | None:
+        """A copy of the state, or None if it is not finite. A buffer may hold infinite masks."""
+        with torch.no_grad():
+            sums = [_wide_sum(parameter) for parameter in self.model.parameters()]
+            broken = [buffer.isnan().any() for buffer in self.model.buffers()]
+        if not all(total.isfinite() for total in sums) or any(broken):
+            return None
+        return captured({"model": self.model.state_dict(), "optimizer": self.stepper.state_dict()})
+
+    def restore(self, weights: Weights) -> None:
+        load_model(self.model, weights)
+        self.stepper.load_state_dict(unpacked(weights, "optimizer"))
+
+
+def _wide_sum(tensor: Any) -> torch.Tensor:
+    return tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))  # type: ignore[no-any-return]

@@ -1,0 +1,42 @@
+"""One worker, in the caller's own process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from distsess.control.events import Event
+from distsess.engine.devices import local_device, local_gpus
+from distsess.engine.group import Group
+from distsess.launch.interrupts import Interrupts
+from distsess.launch.job import Job
+from distsess.launch.worker import work
+
+
+class InProcess:
+    def check(self, job: Job) -> None:
+        local_gpus(job.plan.config.cluster.device)
+
+    def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
+        cluster = job.plan.config.cluster
+        threads = None if cluster.threads == "auto" else cluster.threads
+        work(job, _Caller(show, interrupts), 0, local_device(cluster.device), threads, Group)
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass
+class _Caller:
+    _show: Callable[[Event], None]
+    _interrupts: Interrupts
+
+    def show(self, event: Event) -> None:
+        self._show(event)
+
+    def interruption(self) -> str | None:
+        return self._interrupts.reason
+
+    def wants_commit(self) -> bool:
+        return False
+
+    def still_alive(self) -> None:
+        pass

@@ -1,0 +1,54 @@
+"""What workers in other processes tell the driver. It stays light: Ray's actors load it."""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from distsess.errors import ExplainedError
+
+
+@dataclass(frozen=True)
+class Printed:
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The workers are gone, and new ones are being started."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The last message. An error here would recur, so it is not retried."""
+
+    error: ExplainedError | None = None
+
+
+def deliver(message: Any, show: Callable[[Any], None]) -> bool:
+    """Acts on one message, or event, in the driver. Returns whether it was the last."""
+    logger = logging.getLogger("distsess")
+    match message:
+        case Printed(stream, text):
+            print(text, end="", file=getattr(sys, stream), flush=True)
+        case Notice(level, text):
+            logger.log(level, "%s", text)
+        case Lost(why):
+            logger.warning("Lost a worker (%s). Restarting from the last commit.", why)
+        case Ended(error):
+            if error:
+                raise error
+            return True
+        case _:
+            show(message)
+    return False

@@ -1,0 +1,123 @@
+"""Workers as plain processes on this machine, with no Ray and no restarts.
+
+They start in a fraction of a second, which is what `verify` needs to run a task many times.
+"""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from distsess.control.events import Event
+from distsess.engine.devices import local_device, local_gpus
+from distsess.engine.group import join_group, use_interface_of
+from distsess.errors import RunError
+from distsess.launch.interrupts import Interrupts
+from distsess.launch.job import Job
+from distsess.launch.messages import deliver
+from distsess.launch.remote import RemoteHost, local_threads, pack, unpack
+from distsess.launch.worker import work
+
+
+class WorkerDiedError(RunError):
+    pass
+
+
+class Processes:
+    def __init__(self) -> None:
+        self.workers: list[BaseProcess] = []
+
+    def check(self, job: Job) -> None:
+        local_gpus(job.plan.config.cluster.device)
+
+    def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "torch._dynamo"])
+        size, packed = job.plan.config.cluster.most, pack(job)
+        with tempfile.TemporaryDirectory(prefix="distsess-") as scratch:
+            links: list[Any] = []
+            for rank in range(size):
+                ours, theirs = context.Pipe()
+                arguments = (packed, rank, size, Path(scratch, "group"), dict(os.environ), theirs)
+                worker = context.Process(target=_main, args=arguments)
+                worker.start()
+                theirs.close()
+                self.workers.append(worker)
+                links.append(ours)
+            self._listen(links, show, interrupts)
+
+    def _listen(
+        self, links: list[Any], show: Callable[[Event], None], interrupts: Interrupts
+    ) -> None:
+        listening = dict(zip(links, self.workers, strict=True))
+        told = False
+        while listening:
+            if interrupts.reason and not told:
+                told = True
+                with suppress(OSError):
+                    links[0].send(interrupts.reason)
+            link: Any
+            for link in wait(list(listening), timeout=0.05):
+                try:
+                    message = link.recv()
+                except (EOFError, OSError):
+                    worker = listening.pop(link)
+                    worker.join()
+                    if worker.exitcode and worker.exitcode < 0:
+                        raise WorkerDiedError(f"a worker got signal {-worker.exitcode}") from None
+                else:
+                    if deliver(message, show):
+                        return
+        raise WorkerDiedError("the workers lost each other")
+
+    def close(self) -> None:
+        while self.workers:
+            worker = self.workers.pop()
+            worker.kill()
+            worker.join()
+
+
+def _main(
+    packed: bytes,
+    rank: int,
+    size: int,
+    meeting: Path,
+    environment: dict[str, str],
+    link: Connection,
+) -> None:
+    os.environ.update(environment)
+    for number in (signal.SIGINT, signal.SIGTERM):  # the driver decides when to stop
+        signal.signal(number, signal.SIG_IGN)
+    lock = threading.Lock()
+
+    def send(message: Any) -> None:
+        with lock:
+            link.send(message)
+
+    host = RemoteHost(send)
+    threading.Thread(target=_obey, args=(link, host), daemon=True).start()
+    with suppress(Exception), host.reporting(rank):  # it has told the driver what there is to tell
+        job = unpack(packed)
+        cluster = job.plan.config.cluster
+        host.timeout = cluster.timeout.amount
+        use_interface_of("127.0.0.1")
+        store, own_gpus = dist.FileStore(str(meeting), size), local_gpus(cluster.device) >= size
+        join = partial(join_group, store, rank, size, own_gpus, host.timeout)
+        work(job, host, rank, local_device(cluster.device, rank), local_threads(cluster), join)
+
+
+def _obey(link: Connection, host: RemoteHost) -> None:
+    with suppress(EOFError, OSError):
+        while True:
+            host.reason = link.recv()
+    os._exit(1)  # the driver is gone

@@ -1,0 +1,112 @@
+"""Runs Ray Train in the driving process, and passes messages to and from its workers."""
+
+import pickle
+import queue
+import threading
+import time
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distsess.errors import RunError
+from distsess.launch.messages import Lost
+from distsess.launch.ray_cluster import connect
+from distsess.launch.ray_relay import Relay
+from distsess.launch.ray_request import Placement, Request
+
+_GROWTH_CHECK_SECONDS = 5.0
+
+
+def train(
+    request: Request, home: str | None, link: Connection, inbox: queue.SimpleQueue[Any]
+) -> None:
+    resources = connect(request)
+    link.send(None)  # ready
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    relay = Relay.options(scheduling_strategy=here).remote()
+    embedded = not request.address
+    placement = Placement(
+        request.threads,
+        resources["GPU"],
+        scratch=request.scratch if embedded else None,
+        home=home if embedded else None,
+    )
+    elastic = request.fewest != request.most
+    # Not TorchTrainer: its rendezvous store listens on every interface, outside Ray's token.
+    trainer = DataParallelTrainer(
+        _train_worker,
+        train_loop_config={"job": [ray.put(inbox.get())], "placement": placement, "relay": relay},
+        scaling_config=ScalingConfig(
+            num_workers=(request.fewest, request.most) if elastic else request.most,
+            use_gpu=resources["GPU"] > 0,
+            resources_per_worker={kind: need for kind, need in resources.items() if need},
+            elastic_resize_monitor_interval_s=_GROWTH_CHECK_SECONDS,
+        ),
+        # Ray stores nothing of ours: the run folder's manifest alone says where to resume.
+        run_config=RunConfig(
+            storage_path=request.scratch,
+            failure_config=FailureConfig(max_failures=request.max_restarts),
+            callbacks=[_ReportLoss(relay)],
+        ),
+    )
+    fitted: Future[None] = Future()
+    threading.Thread(target=_fit, args=(trainer, fitted), daemon=True).start()
+    _pass_messages(relay, link, inbox, fitted, elastic)
+    if error := fitted.exception():
+        raise RunError(
+            f"workers were lost more than cluster.max_restarts ({request.max_restarts}) times. "
+            f"The last: {_cause(error)}"
+        )
+
+
+def _fit(trainer: DataParallelTrainer, fitted: Future[None]) -> None:
+    try:
+        trainer.fit()
+        fitted.set_result(None)
+    except BaseException as error:
+        fitted.set_exception(error)
+
+
+def _pass_messages(
+    relay: Any, link: Connection, inbox: queue.SimpleQueue[Any], fitted: Future[None], elastic: bool
+) -> None:
+    reason, nodes, over = None, _live_nodes(), False
+    while not over:
+        over = fitted.done()
+        if not inbox.empty():
+            reason = inbox.get()
+        # Ray grows an elastic run by killing its workers unannounced, so commit ahead of it.
+        known, nodes = nodes, _live_nodes() if elastic else nodes
+        for message in ray.get(relay.collect.remote(reason, bool(nodes - known))):
+            link.send_bytes(message)
+        time.sleep(0.2)
+
+
+def _live_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+def _train_worker(arguments: dict[str, Any]) -> None:
+    from distsess.launch.ray_worker import serve  # torch is imported in workers only
+
+    serve(ray.get(arguments["job"][0]), arguments["placement"], arguments["relay"])
+
+
+class _ReportLoss(UserCallback):
+    def __init__(self, relay: Any) -> None:
+        self._relay = relay
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        rank, error = min(worker_exceptions.items())
+        self._relay.post.remote([pickle.dumps(Lost(f"rank {rank}: {_cause(error)}"))], False)
+
+
+def _cause(error: BaseException) -> str:
+    for inner in getattr(error, "worker_failures", {}).values():
+        error = inner
+    return str(error).strip().partition("\n")[0][:200]

@@ -1,0 +1,138 @@
+"""A worker in a process of its own: how its job gets there, and how it reports back."""
+
+import faulthandler
+import io
+import logging
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import cloudpickle
+import psutil
+
+from distsess.control.config import ClusterConfig
+from distsess.control.events import Event
+from distsess.engine.group import is_lost_peer
+from distsess.errors import ExplainedError, InputError, RunError, users_traceback
+from distsess.launch.job import Job
+from distsess.launch.messages import Ended, Notice, Printed
+from distsess.redaction import redact
+
+
+def pack(job: Job) -> bytes:
+    try:
+        return pickle.dumps((str(Path.cwd()), sys.path, cloudpickle.dumps(job)))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"the task and callbacks must be picklable to reach other workers: {error}. "
+            "Open files and connections inside their methods, not in __init__."
+        ) from None
+
+
+def unpack(packed: bytes) -> Job:
+    """Relative paths and the user's modules then mean here what they meant in the driver."""
+    folder, paths, pickled = pickle.loads(packed)
+    with suppress(OSError):
+        os.chdir(folder)
+    sys.path += [path for path in (folder, *paths) if path not in sys.path]
+    try:
+        return cloudpickle.loads(pickled)  # type: ignore[no-any-return]
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"the worker on {socket.gethostname()} cannot import {error.name!r}. Install it on "
+            "every node, or use `distsess submit`, which ships the current folder."
+        ) from None
+
+
+def local_threads(cluster: ClusterConfig) -> int:
+    """For each of several workers on this machine."""
+    return max(1, local_cores() // cluster.most) if cluster.threads == "auto" else cluster.threads
+
+
+def local_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+
+
+class RemoteHost:
+    """The driver, as seen from a worker. The launcher sets `reason` and `commit_asked`."""
+
+    def __init__(self, send: Callable[[Any], None]) -> None:
+        self.send = send
+        self.reason: str | None = None
+        self.commit_asked = False
+        self.timeout = 0.0
+
+    def show(self, event: Event) -> None:
+        self.send(event)
+
+    def interruption(self) -> str | None:
+        return self.reason
+
+    def wants_commit(self) -> bool:
+        asked, self.commit_asked = self.commit_asked, False
+        return asked
+
+    def still_alive(self) -> None:
+        # Collectives time out only where a peer waits. This ends a rank that nobody waits for.
+        faulthandler.dump_traceback_later(self.timeout * 1.2, exit=True, file=2)
+
+    @contextmanager
+    def reporting(self, rank: int) -> Iterator[None]:
+        """Sends prints, log messages and the outcome. Only the loss of a peer is worth a retry."""
+        handler, logger = _Forwarder(self.send), logging.getLogger("distsess")
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO if rank == 0 else logging.WARNING)
+        logger.propagate = False
+        try:
+            with (
+                redirect_stdout(_Stream("stdout", self.send)),
+                redirect_stderr(_Stream("stderr", self.send)),
+            ):
+                yield
+        except Exception as error:
+            if not is_lost_peer(error):
+                explained = isinstance(error, ExplainedError)
+                self.send(Ended(error if explained else RunError(users_traceback(error))))  # type: ignore[arg-type]
+            raise
+        else:
+            if rank == 0:
+                self.send(Ended())
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            logger.removeHandler(handler)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, send: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(Notice(record.levelno, record.getMessage()))
+
+
+class _Stream(io.TextIOBase):
+    """Sends whole lines, so that ranks do not interleave within one."""
+
+    def __init__(self, name: Literal["stdout", "stderr"], send: Callable[[Any], None]) -> None:
+        self._name, self._send, self._pending = name, send, ""
+
+    def write(self, text: str) -> int:
+        self._pending += text
+        if "\n" in text:
+            self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        text, self._pending = self._pending, ""
+        if text:
+            self._send(Printed(self._name, redact(text)))
+
+    def fileno(self) -> int:
+        return 1 if self._name == "stdout" else 2

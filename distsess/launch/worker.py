@@ -1,0 +1,122 @@
+"""Builds one rank, wherever it was started, and runs the loop on it."""
+
+import logging
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+
+import torch
+
+from distsess import loop
+from distsess.control.callbacks import Callbacks
+from distsess.control.coordinator import Coordinator
+from distsess.control.events import Callback
+from distsess.engine.datasets import open_datasets
+from distsess.engine.devices import torch_settings
+from distsess.engine.group import Group, is_lost_peer
+from distsess.engine.replica import Replica
+from distsess.engine.task import Dataset
+from distsess.engine.weights import load_model
+from distsess.errors import InputError, one_line
+from distsess.launch.job import Job
+from distsess.launch.mirroring import open_mirror
+from distsess.launch.profiler import Profiler
+from distsess.leader import Host, Leader
+from distsess.store.folder import Folder
+from distsess.store.lease import Attempt, prove_access
+from distsess.store.record import HISTORY_TABLE, candidate_file, result_of
+from distsess.store.recovery import recover
+from distsess.store.snapshot import read_snapshot
+from distsess.store.writer import Writer
+from distsess.tracking.console import LIVE
+from distsess.tracking.history_table import history_csv
+
+logger = logging.getLogger("distsess")
+
+
+def work(
+    job: Job,
+    host: Host,
+    rank: int,
+    device: torch.device,
+    threads: int | None,
+    join: Callable[[], Group],
+) -> None:
+    config = job.plan.config
+    folder = Folder(config.run_dir)
+    prove_access(folder, job.session, rank)
+    with torch_settings(device, threads, config.reproducible):
+        datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
+        replica = Replica(job.plan, job.task, datasets, join(), device)
+        if rank == 0:
+            _lead(job, replica, host, folder)
+        else:
+            _take_initial_weights(job, replica, None)
+            loop.run(replica, None, host.still_alive)
+
+
+def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
+    config = job.plan.config
+    attempt = Attempt(folder, job.session)
+    last = recover(folder)
+    assert last, "the driver wrote the first manifest"
+    for problem in last.problems:
+        logger.warning("Falling back to an older commit: %s", problem)
+    _take_initial_weights(job, replica, not last.manifest.snapshots)
+    assert config.tracking.every, "planning fixes it"
+    with closing(Writer(folder, attempt, last, config.checkpoint.keep)) as writer:
+        mirror = open_mirror(job, folder, last.manifest.run_id, writer.history())
+        ours: list[Callback] = [mirror] if mirror else []
+        ours += [Profiler(folder)] if job.profile else []
+        callbacks = Callbacks([*ours, *job.callbacks], config.tracking.every)
+        coordinator = Coordinator(
+            job.plan,
+            last.manifest.state.continued(config, last.manifest.config),
+            summarize=job.task.summarize,
+            statistic=job.statistic,
+            base_rate=replica.stepper.base_rate,
+            cadences=[*callbacks.cadences, LIVE],
+        )
+        leader = Leader(coordinator, writer, callbacks, host, job.task.assets, job.recipe)
+        patience = 0.0
+        try:
+            parameters = sum(parameter.numel() for parameter in replica.model.parameters())
+            leader.start(replica.group.size, replica.measurer.device.type, parameters)
+            loop.run(replica, leader, host.still_alive)
+            manifest = writer.manifest
+            folder.write(HISTORY_TABLE, history_csv(writer.history()))
+            leader.finish(result_of(folder, manifest, manifest.status, manifest.reason))
+            # An interrupted run must be gone within ten seconds of the signal.
+            patience = 9.0 if manifest.status == "finished" else 3.0
+        except Exception as error:
+            if not is_lost_peer(error):
+                with suppress(Exception):  # the first error is the one to show
+                    leader.finish(result_of(folder, writer.manifest, "failed", one_line(error)))
+                patience = 3.0
+            raise
+        finally:
+            if mirror:
+                mirror.close(patience)
+
+
+def _take_initial_weights(job: Job, replica: Replica, at_start: bool | None) -> None:
+    source, group = job.plan.config.init_from, replica.group
+    if source and group.broadcast(at_start):
+        weights = None
+        if group.rank == 0:
+            with candidate_file(source) as (_, path):
+                weights = read_snapshot(path, parts=("model",)).weights
+        load_model(replica.model, group.broadcast_weights(weights))
+
+
+def _own_datasets(job: Job) -> Mapping[str, Dataset]:
+    worker = f"the worker on {socket.gethostname()}"
+    try:
+        datasets = open_datasets(job.task, job.plan.samples)
+    except (InputError, FileNotFoundError) as error:
+        raise InputError(
+            f"{worker} cannot read the data: {error}. Use paths that every node shares, or s3://."
+        ) from None
+    if (found := {split: len(data) for split, data in datasets.items()}) != job.plan.samples:
+        raise InputError(f"{worker} has {found} samples, but the driver has {job.plan.samples}")
+    return datasets

@@ -1,0 +1,33 @@
+"""Every rank's whole life: take a command from rank 0, carry it out, report."""
+
+import time
+from collections.abc import Callable
+
+from distsess.control.commands import Commit, Evaluate, Finish, Restore, Snapshot, Train
+from distsess.engine.replica import Replica
+from distsess.leader import Leader
+
+
+def run(replica: Replica, leader: Leader | None, still_alive: Callable[[], None]) -> None:
+    """`leader` is None on every rank but 0."""
+    group = replica.group
+    while True:
+        still_alive()
+        began = time.perf_counter()
+        command = group.broadcast(leader.next_command() if leader else None)
+        outcome: object = None
+        match command:
+            case Train():
+                outcome = replica.train(command)
+            case Evaluate():
+                outcome = replica.evaluate(command)
+            case Snapshot(key) if leader:
+                outcome = leader.hold(key, replica.capture())
+            case Restore(key):
+                replica.restore(group.broadcast_weights(leader.weights(key) if leader else None))
+            case Commit() if leader:
+                leader.commit(command)
+            case Finish():
+                return
+        if leader:
+            leader.record(command, outcome, time.perf_counter() - began)

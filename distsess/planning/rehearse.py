@@ -1,0 +1,60 @@
+"""`--dry-run`: everything that could refuse the run, tried without writing."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from distsess.control.commands import Evaluate, Train
+from distsess.control.config import Config
+from distsess.control.criterion import Criterion
+from distsess.control.state import State
+from distsess.control.timeline import Progress
+from distsess.control.windows import next_window
+from distsess.engine.devices import local_device
+from distsess.engine.group import Group
+from distsess.engine.replica import Replica
+from distsess.errors import RunError
+from distsess.launch.choice import launcher_for
+from distsess.launch.job import Job
+from distsess.planning.checks import mention_surprises
+from distsess.planning.prepare import prepare
+from distsess.tracking.console import Console
+
+
+def rehearse(config: Config, fresh: bool) -> dict[str, Any]:
+    """Returns the plan."""
+    with Console():
+        prepared = prepare(config, None, (), fresh)
+        job, plan = prepared.job, prepared.job.plan
+        mention_surprises(plan)
+        with closing(launcher_for(plan.config.cluster)) as launcher:
+            launcher.check(job)
+        parameters = _try_one_update(job)
+    window = next_window(plan, State())
+    resumes = "resume" if prepared.manifest.snapshots else "start"
+    return {
+        "action": "nothing" if prepared.already_finished else resumes,
+        "samples": dict(plan.samples),
+        "parameters": parameters,
+        "updates_per_epoch": plan.training.epoch_end(Progress()).updates,
+        "first_window": {"first": window.first, "centre": window.middle, "last": window.last}
+        if plan.validates
+        else None,
+        "config": plan.config.recorded(),
+    }
+
+
+def _try_one_update(job: Job) -> int:
+    """On one worker's share of a batch, which is all that has to fit this machine."""
+    config = job.plan.config
+    share = config.batch.micro_size or -(-config.batch.schedule[0][1] // config.cluster.fewest)
+    small = {"compile": False, "batch": {"micro_size": share, "loader_workers": 0}}
+    plan = replace(job.plan, config=config.updated(small))
+    device = local_device("cpu" if config.cluster.address else config.cluster.device)
+    replica = Replica(plan, job.task, job.datasets, Group(), device)
+    if samples := replica.train(Train(Progress(), 1, 1.0, share)).diverged_on:
+        raise RunError(f"the loss or gradient on training samples {samples} is not finite")
+    if plan.validates:
+        (batch,) = replica.evaluate(Evaluate(config.validation.split, Progress(), 1)).steps
+        Criterion(config.validation, job.statistic).reading(job.task.summarize(batch.sums))
+    return sum(parameter.numel() for parameter in replica.model.parameters())

@@ -1,0 +1,102 @@
+"""Fills every open choice in the configuration. A resumed run keeps the choices it made."""
+
+import math
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from distsess import files
+from distsess.control.config import Config
+from distsess.control.config_text import flattened, merged
+from distsess.control.goals import KNOWN_GOALS
+from distsess.control.plan import Plan
+from distsess.control.timeline import Progress
+from distsess.errors import InputError
+
+REPRODUCIBLE_PARTS = 4
+"""Micro-batches in a reproducible batch unless `micro_size` is set; more workers would idle."""
+
+
+def with_environment(config: Config) -> Config:
+    run_dir = files.absolute(config.run_dir)
+    beside = Path.cwd() if files.is_remote(run_dir) else Path(run_dir).parent
+    uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    return config.updated(
+        {
+            "run_dir": run_dir,
+            "init_from": config.init_from and files.absolute(config.init_from),
+            "cluster": {"address": config.cluster.address or os.environ.get("RAY_ADDRESS") or None},
+            "tracking": {"uri": uri or f"sqlite:///{beside / 'mlflow.db'}"},
+        }
+    )
+
+
+def resolved_seed(config: Config, recorded: Mapping[str, Any]) -> int:
+    return (
+        int(recorded.get("seed", secrets.randbits(32))) if config.seed == "random" else config.seed
+    )
+
+
+def with_task_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
+    """A default that belongs with a choice is dropped when the user chooses otherwise."""
+    given, defaults = config.given(), merged({}, defaults)
+    optimizer, validation = given.get("optimizer", {}), given.get("validation", {})
+    name = defaults.get("optimizer", {}).get("name", "adamw")
+    if optimizer.get("name", name).lower() != name.lower():
+        defaults.pop("optimizer", None)
+    overruled = set()
+    if validation.keys() & {"every", "per_epoch"}:
+        overruled |= {"every", "per_epoch"}
+    ours = defaults.get("validation", {})
+    if validation.get("metric", ours.get("metric")) != ours.get("metric"):
+        overruled.add("goal")
+    defaults["validation"] = {key: value for key, value in ours.items() if key not in overruled}
+    return Config(**merged(defaults, given))
+
+
+def with_choices(plan: Plan, recorded: Mapping[str, Any]) -> Plan:
+    config, earlier = plan.config, flattened(recorded)
+    batch, cluster, schedule = config.batch, config.cluster, config.optimizer.schedule
+    choices: dict[str, Any] = {"validation": {"goal": _goal(plan)}}
+    if not batch.micro_size and (config.reproducible or cluster.fewest != cluster.most):
+        parts = REPRODUCIBLE_PARTS if config.reproducible else cluster.most
+        micro_size = earlier.get("batch.micro_size") or math.ceil(batch.schedule[0][1] / parts)
+        choices["batch"] = {"micro_size": micro_size}
+    if config.reproducible and cluster.threads == "auto":
+        threads = earlier.get("cluster.threads")
+        choices["cluster"] = {"threads": threads if isinstance(threads, int) else 1}
+    if schedule.type in ("linear", "cosine") and not schedule.over:
+        over = earlier.get("optimizer.schedule.over") or _first_budget(plan)
+        choices["optimizer"] = {"schedule": {"over": over}}
+    if not config.tracking.every:
+        updates = plan.training.epoch_end(Progress()).updates
+        choices["tracking"] = {"every": f"{min(max(updates // 50, 10), 500)} updates"}
+    return Plan(config.updated(choices), plan.samples)
+
+
+def _goal(plan: Plan) -> str | None:
+    validation = plan.config.validation
+    goal = validation.goal or KNOWN_GOALS.get(validation.metric)
+    if goal is None and plan.validates:
+        raise InputError(
+            f"validation.goal: say whether {validation.metric!r} is better at its min or its max"
+        )
+    return goal
+
+
+def _first_budget(plan: Plan) -> str:
+    stop, size = plan.config.stop, plan.config.batch.schedule[0][1]
+    budgets = [
+        (amount * samples, f"{amount} {unit}")
+        for amount, unit, samples in (
+            (stop.max_epochs, "epochs", plan.samples["train"]),
+            (stop.max_updates, "updates", min(size, plan.samples["train"])),
+            (stop.max_samples, "samples", 1),
+        )
+        if amount
+    ]
+    if not budgets:
+        raise InputError("optimizer.schedule.over: needed when stop sets no budget in the data")
+    return min(budgets)[1]

@@ -1,0 +1,95 @@
+"""`TrainingSession`: check everything, take the run folder, launch workers, return the result."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from distsess.control.config import Config
+from distsess.control.events import Callback
+from distsess.control.result import Result
+from distsess.engine.task import Task
+from distsess.errors import ExplainedError, one_line
+from distsess.launch.choice import launcher_for
+from distsess.launch.interrupts import Interrupts
+from distsess.launch.job import Launcher
+from distsess.launch.mirroring import catch_up
+from distsess.planning.checks import mention_surprises
+from distsess.planning.prepare import Prepared, prepare
+from distsess.store.lease import Lease, refuse_if_held
+from distsess.store.manifest import Stamp, encode_manifest
+from distsess.store.record import read_run, read_tracking, set_aside
+from distsess.tracking.console import Console
+
+logger = logging.getLogger("distsess")
+
+
+class TrainingSession:
+    """One run. `task` takes the place of `config.task`; `callbacks` follow `config.callbacks`."""
+
+    def __init__(
+        self, config: Config, task: Task | None = None, callbacks: Sequence[Callback] = ()
+    ) -> None:
+        self.config, self.task, self.callbacks = config, task, list(callbacks)
+
+    def train(self, *, fresh: bool = False, profile: bool = False, verbose: bool = False) -> Result:
+        """Starts or resumes the run, and returns once it has finished or been interrupted.
+
+        `fresh` sets an old run aside, `profile` writes a torch profiler trace, and `verbose`
+        shows Ray's own log. Raises `InputError`, `RunError` or the task's own exception.
+        """
+        with Console(self.config.tracking.every) as console:
+            prepared = prepare(self.config, self.task, self.callbacks, fresh)
+            prepared = replace(prepared, job=replace(prepared.job, profile=profile))
+            return run(prepared, launcher_for(prepared.job.plan.config.cluster, verbose), console)
+
+
+def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
+    folder, job = prepared.folder, prepared.job
+    if prepared.already_finished and not (prepared.last and prepared.last.problems):
+        refuse_if_held(folder)
+        logger.info("This run is already finished. Raise a budget under `stop` to continue it.")
+        catch_up(job, read_run(folder.uri), timeout=9)
+        result = read_run(folder.uri).result
+    else:
+        with closing(launcher):
+            launcher.check(job)
+            refuse_if_held(folder)
+            _train_under_lease(prepared, launcher, console)
+        result = read_run(folder.uri).result
+    console.conclude(result)
+    return result
+
+
+def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console) -> None:
+    folder, interrupts = prepared.folder, Interrupts()
+    with interrupts.from_signals():
+        lease = Lease(folder, on_stop=lambda: interrupts.ask("distsess stop"))
+        job = replace(prepared.job, session=lease.session)
+        try:
+            _begin(prepared, lease)
+            launcher.run(job, console.show, interrupts)
+        except Exception as error:
+            launcher.close()
+            lease.release(failure=one_line(error))
+            with suppress(ExplainedError):  # the first error is the one to show
+                record = read_run(folder.uri)
+                note = read_tracking(folder, record.run_id)
+                if record.result.state == "failed" and note and note["mlflow_run_id"]:
+                    catch_up(job, record, timeout=6)
+            raise
+        except BaseException:
+            lease.release()
+            raise
+        lease.release()
+
+
+def _begin(prepared: Prepared, lease: Lease) -> None:
+    folder, last = prepared.folder, prepared.last
+    if prepared.fresh and (place := set_aside(folder)):
+        logger.info("The old run is now in %s", place)
+    if not prepared.manifest.snapshots:
+        mention_surprises(prepared.job.plan)
+    if last is None or last.manifest is not prepared.manifest:
+        # With this, snapshots that have no manifest can only mean damage.
+        folder.write(Stamp(lease.attempt.number, 0).manifest, encode_manifest(prepared.manifest))

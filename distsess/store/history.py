@@ -1,0 +1,23 @@
+"""The run's events as JSON Lines."""
+
+import json
+from dataclasses import asdict
+
+from distsess.control.events import EpochEnded, Event, RolledBack, Started, Trained, Validated
+from distsess.control.result import Spent
+
+RECORDED = (Started, Trained, Validated, RolledBack, EpochEnded)
+
+
+def encode_event(event: Event) -> bytes:
+    return json.dumps({"event": type(event).__name__, **asdict(event)}).encode() + b"\n"
+
+
+def decode_events(data: bytes) -> list[Event]:
+    kinds = {kind.__name__: kind for kind in RECORDED}
+    events: list[Event] = []
+    for line in data.splitlines():
+        fields = json.loads(line)
+        kind, spent = kinds[fields.pop("event")], Spent(**fields.pop("spent"))
+        events.append(kind(spent=spent, **fields))
+    return events

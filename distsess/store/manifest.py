@@ -1,0 +1,114 @@
+"""The manifest: written last, it is what makes a commit exist. docs/format.md specifies it."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from distsess.control.result import RunState
+from distsess.control.state import State
+from distsess.errors import InputError, RunError
+from distsess.store.folder import Folder
+
+FORMAT_VERSION = 1
+# Every stored name holds the commit that wrote it and that commit's attempt.
+_STAMP = re.compile(r"(?:commits|history|snapshots)/(?:update\d+-)?(\d+)-(\d+)\.")
+
+
+class DamageError(RunError):
+    """A stored file is missing, or is not what was written."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class StoredSnapshot:
+    files: list[StoredFile]
+    weights_sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run_id: str
+    status: RunState
+    reason: str | None
+    config: dict[str, Any]
+    recipe: dict[str, Any]
+    state: State
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    snapshots: dict[str, StoredSnapshot] = field(default_factory=dict)
+    """By role: `current`, `candidate` and `centre`."""
+    history: list[StoredFile] = field(default_factory=list)
+
+    @property
+    def files(self) -> set[StoredFile]:
+        return {*self.history, *(file for each in self.snapshots.values() for file in each.files)}
+
+
+@dataclass(frozen=True, order=True)
+class Stamp:
+    """Orders commits. A later attempt outranks anything that a fenced writer may still write."""
+
+    attempt: int
+    commit: int
+
+    def __str__(self) -> str:
+        return f"{self.attempt:04d}-{self.commit:06d}"
+
+    @property
+    def manifest(self) -> str:
+        return f"commits/{self}.json"
+
+    @staticmethod
+    def of(name: str) -> "Stamp | None":
+        match = _STAMP.match(name)
+        return Stamp(int(match[1]), int(match[2])) if match else None
+
+
+def check_version(version: int, source: str) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{source} has format version {version}, and this distsess reads up to "
+            f"{FORMAT_VERSION}. Upgrade distsess."
+        )
+
+
+def list_commits(folder: Folder) -> list[Stamp]:
+    """Newest first."""
+    stamps = [Stamp.of(name) for name in folder.names("commits") if name.endswith(".json")]
+    return sorted(filter(None, stamps), reverse=True)
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = {"format_version": FORMAT_VERSION, **_adapter().dump_python(manifest)}
+    text = json.dumps(body, separators=(",", ":")).encode()
+    return _sealed(text)
+
+
+def read_manifest(folder: Folder, stamp: Stamp) -> Manifest:
+    data, where = folder.read(stamp.manifest), folder.display(stamp.manifest)
+    if data is None:
+        raise DamageError(f"{where} is missing")
+    text = data.partition(b'"manifest":')[2].removesuffix(b"}\n")
+    if _sealed(text) != data:
+        raise DamageError(f"{where} is damaged")
+    body = json.loads(text)
+    check_version(body.pop("format_version"), where)
+    return _adapter().validate_python(body)
+
+
+def _sealed(text: bytes) -> bytes:
+    return b'{"sha256":"%s","manifest":%s}\n' % (hashlib.sha256(text).hexdigest().encode(), text)
+
+
+@cache
+def _adapter() -> TypeAdapter[Manifest]:
+    return TypeAdapter(Manifest)

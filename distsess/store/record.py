@@ -1,0 +1,132 @@
+"""A run folder as readers see it, and the files in it that are not part of any commit."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distsess.control.events import Event
+from distsess.control.result import Candidate, Result, RunState, Tracking
+from distsess.errors import InputError
+from distsess.redaction import redact
+from distsess.store.folder import Folder, StorageError
+from distsess.store.history import decode_events
+from distsess.store.lease import read_holder
+from distsess.store.manifest import DamageError, Manifest, Stamp
+from distsess.store.recovery import read_history, recover, verified
+
+_TRACKING = "tracking.json"
+HISTORY_TABLE = "history.csv"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    folder: Folder
+    manifest: Manifest
+    result: Result
+    problems: list[str]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.manifest.config
+
+    @property
+    def run_id(self) -> str:
+        return self.manifest.run_id
+
+    def history(self) -> list[Event]:
+        try:
+            return decode_events(read_history(self.folder, self.manifest))
+        except DamageError:
+            newer = read_run(self.folder.uri)  # a live run may have replaced this commit
+            if newer.manifest.history == self.manifest.history:
+                raise
+            return newer.history()
+
+
+def read_run(run_dir: str, verify: tuple[str, ...] = ()) -> RunRecord:
+    """The newest commit that can be read, with the snapshots in `verify` checked."""
+    folder = Folder(run_dir)
+    holder = read_holder(folder)
+    alive = holder is not None and holder.seems_alive()  # first: it may end while we read
+    last = recover(folder, verify)
+    if last is None:
+        raise InputError(f"{folder.display()} holds no run")
+    state, reason = last.manifest.status, last.manifest.reason
+    if holder and holder.failure and state != "finished":
+        state, reason = "failed", holder.failure
+    elif alive and state != "finished":
+        state, reason = "running", None
+    elif state == "running":
+        state, reason = "interrupted", "stopped" if holder and holder.released else "killed"
+    result = result_of(folder, last.manifest, state, reason)
+    return RunRecord(folder, last.manifest, result, last.problems)
+
+
+@contextmanager
+def candidate_file(run_dir: str) -> Iterator[tuple[RunRecord, Path]]:
+    """The run, and a local path to its candidate's verified snapshot."""
+    record = read_run(run_dir, verify=("candidate",))
+    for problem in record.problems:
+        logging.getLogger("distsess").warning("Using an older commit: %s", problem)
+    if "candidate" not in record.manifest.snapshots:
+        raise InputError(f"{record.folder.display()} has no candidate yet")
+    with verified(record.folder, record.manifest.snapshots["candidate"].files[0]) as path:
+        yield record, path
+
+
+def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str | None) -> Result:
+    state, candidate, tracking = manifest.state, None, None
+    if best := state.candidate:
+        path = folder.display(manifest.snapshots["candidate"].files[0].name)
+        candidate = Candidate(path, best.progress.epoch, best.progress.update, best.value)
+    if note := read_tracking(folder, manifest.run_id):
+        tracking = Tracking(note["uri"], note["mlflow_run_id"])
+    current = manifest.snapshots.get("current")
+    return Result(
+        state=status,
+        reason=reason,
+        spent=state.spent,
+        learning_rate=state.learning_rate,
+        validations=list(state.validations),
+        rollbacks=list(state.rollbacks),
+        candidate=candidate,
+        test=state.test,
+        weights_sha256=current.weights_sha256 if current else None,
+        tracking=tracking,
+    )
+
+
+def read_tracking(folder: Folder, run_id: str) -> dict[str, Any] | None:
+    with suppress(ValueError, StorageError):
+        note: dict[str, Any] = json.loads(folder.read(_TRACKING) or b"")
+        return note if note.get("run_id") == run_id else None
+    return None
+
+
+def write_tracking(
+    folder: Folder, run_id: str, uri: str, mlflow_run_id: str | None, complete: bool
+) -> None:
+    note = {"run_id": run_id, "uri": redact(uri), "mlflow_run_id": mlflow_run_id}
+    with suppress(StorageError):  # MLflow finds the run by its tag; this only saves asking
+        folder.write(_TRACKING, json.dumps({**note, "complete": complete}).encode())
+
+
+def set_aside(folder: Folder) -> str | None:
+    """Moves a run into `old/TIME/` within its folder, and returns where."""
+    parts = ("commits", "snapshots", "history")
+    names = [name for part in parts for name in folder.names(part) if Stamp.of(name)]
+    if not names:
+        return None
+    names += [name for name in (_TRACKING, HISTORY_TABLE) if folder.read(name) is not None]
+    target = stem = time.strftime("old/%Y%m%d-%H%M%S")
+    copies = 1
+    while folder.names(target):
+        target = f"{stem}-{(copies := copies + 1)}"
+    for name in names:
+        folder.move(name, f"{target}/{name}")
+    return folder.display(target)

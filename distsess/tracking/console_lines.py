@@ -1,0 +1,108 @@
+"""The words for each event and for a result."""
+
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+
+from distsess.control.events import EpochEnded, Event, RolledBack, Started, Trained, Validated
+from distsess.control.result import Result
+
+_CAUSES = {
+    "plateau": "No improvement",
+    "divergence": "A value was not finite",
+    "callback": "A callback asked",
+}
+
+
+class Pace:
+    """Speed and time left, over the last few seconds and since the start."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Trained] = deque(maxlen=20)
+        self._seconds, self._updates = 0.0, 0
+
+    def add(self, event: Trained) -> None:
+        self._recent.append(event)
+        self._seconds += sum(event.seconds.values())
+        self._updates += event.updates
+
+    def describe(self, event: Trained) -> str:
+        recent = self._recent or [event]
+        seconds = sum(each.seconds["data"] + each.seconds["step"] for each in recent)
+        speed = sum(each.samples for each in recent) / max(seconds, 1e-9)
+        parts = [f"loss {event.metrics['loss']:.4f}"] if "loss" in event.metrics else []
+        parts += [f"lr {event.learning_rate:.3g}", f"{speed:,.0f} samples/s"]
+        if event.updates_left is not None and self._updates:
+            parts.append(f"{clock(event.updates_left * self._seconds / self._updates)} left")
+        return "  ".join(parts)
+
+
+def position(event: Trained) -> str:
+    return f"epoch {event.epoch} {event.update}/{event.epoch_updates}"
+
+
+def describe(event: Event) -> str | None:
+    at = f"epoch {event.epoch}, update {event.update}"
+    match event:
+        case Started():
+            workers = f"{counted(event.workers, 'worker')} ({event.device})"
+            if event.spent.updates:
+                return f"Resuming on {workers} at {at}, {event.position:,} samples into the epoch"
+            return f"Training {event.parameters:,} parameters on {workers}"
+        case Validated():
+            verdict = "new candidate" if event.improved else f"not better than {event.best:.6g}"
+            others = "".join(
+                f"; {split} {metrics[event.metric]:.6g}"
+                for split, metrics in list(event.metrics.items())[:-1]
+                if event.metric in metrics
+            )
+            value = f"{event.metric} {event.value:.6g}"
+            return f"Validation at {at}: {value}, {verdict}{others}"
+        case RolledBack():
+            return f"{_CAUSES[event.cause]}: rolled back to {at}; lr {event.learning_rate:.3g}"
+        case EpochEnded():
+            return (
+                f"Epoch {event.epoch} done at {clock(event.spent.seconds)}: {listed(event.metrics)}"
+            )
+    return None
+
+
+def style(event: Event) -> str:
+    if isinstance(event, Validated) and event.improved:
+        return "green"
+    return "yellow" if isinstance(event, RolledBack) else ""
+
+
+def conclusion(result: Result) -> list[str]:
+    spent, candidate = result.spent, result.candidate
+    why = f" ({result.reason})" if result.reason else ""
+    lines = [
+        f"{result.state.capitalize()}{why} after {counted(spent.updates, 'update')}, "
+        f"{counted(len(result.rollbacks), 'roll-back')} and {clock(spent.seconds)}"
+    ]
+    if candidate:
+        value = "" if candidate.value is None else f", validation {candidate.value:.6g}"
+        lines.append(f"Candidate: epoch {candidate.epoch}, update {candidate.update}{value}")
+        lines.append(f"  {_short(candidate.path)}")
+    if result.test:
+        lines.append(f"Test: {listed(result.test)}")
+    if result.state == "interrupted":
+        lines.append("Run the same command again to resume.")
+    return lines
+
+
+def listed(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e9))))
+
+
+def _short(path: str) -> str:
+    return path.removeprefix(f"{Path.cwd()}/")
