@@ -1,12 +1,15 @@
 """A user's `Task.predict` as a `torch.export` program, which runs without the user's code."""
 
+import io
 import re
+import sys
+import threading
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
@@ -86,7 +89,17 @@ def _traced(predictor: _Predictor, inputs: list[Tensors]) -> torch.export.Export
     }
     # Tracing takes a size of 0 or 1 to be fixed.
     largest = max(inputs, key=lambda tensors: sum(each.numel() for each in tensors.values()))
-    return torch.export.export(predictor, (largest,), dynamic_shapes=(free,))
+    with redirect_stderr(_WithoutThisThread(sys.stderr)):  # a failure prints the whole graph, twice
+        return torch.export.export(predictor, (largest,), dynamic_shapes=(free,))
+
+
+class _WithoutThisThread(io.StringIO):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
 
 
 def _check(module: torch.nn.Module, inputs: list[Tensors], outputs: list[Tensors]) -> None:

@@ -33,6 +33,7 @@ _SETTINGS = {
     "MLFLOW_ENABLE_ASYNC_LOGGING": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a retry must first ask what has arrived
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # the link costs a request
+    "OMP_NUM_THREADS": "1",
 }
 
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from distsess.tracking.series import Point, Series
 
 ID_TAG = "distsess.run_id"
 STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the GenAI view
 _LONGEST_VALUE = 500  # config.yaml has the whole value
 _PARALLEL_UPLOADS = 16
 
@@ -99,7 +101,7 @@ class MlflowRun:
         found: Experiment | None = client.get_experiment_by_name(name)
         if found is None:
             try:
-                return client.create_experiment(name, artifact_root)
+                return client.create_experiment(name, artifact_root, _TRAINING_VIEW)
             except MlflowException:  # a sibling run may have been quicker
                 if (found := client.get_experiment_by_name(name)) is None:
                     raise
@@ -175,6 +177,17 @@ class _Remote:
 
         with ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
             list(pool.map(upload_file, filter(Path.is_file, folder.rglob("*"))))
+        if models := [self._entry(path) for path in folder.glob("*/MLmodel")]:
+            self._client.set_tag(self.id, "mlflow.log-model.history", json.dumps(models))
+
+    def _entry(self, model_file: Path) -> dict[str, Any]:
+        """What makes the UI list a model with its run, and show its signature."""
+        return {
+            "run_id": self.id,
+            "artifact_path": model_file.parent.name,
+            "utc_time_created": f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S.%f}",
+            "flavors": yaml.safe_load(model_file.read_text())["flavors"],
+        }
 
     def _time_after(self, seconds: float) -> int:
         """Training time, not the time of sending: MLflow merges a repeat only if that is equal."""

@@ -14,6 +14,7 @@ from distsess.control.result import Result
 
 KEPT, ABANDONED, SHADE = "#1f5fa8", "#9aa0a6", "#f0f1f3"
 READING, CANDIDATE, ROLLBACK, INK = "#7fb2e5", "#1a9150", "#d1492e", "#444a52"
+_LEGEND = ["kept", "abandoned", "reading", "candidate", "best", "roll-back", "restart"]
 E = TypeVar("E", bound=Event)
 _EARLY = 0.15  # the first part of a run, whose large values would flatten all the rest
 
@@ -30,8 +31,7 @@ def draw(name: str, events: Sequence[Event], result: Result) -> Figure:
         _validation(panels[0], windows, rollbacks)
     steps, losses = [e.spent.updates for e in trained], [e.metrics["loss"] for e in trained]
     _branches(panels[-2], steps, losses, rollbacks)
-    _focus(panels[-2], steps, losses)
-    panels[-2].set_ylabel("training loss")
+    _focus(panels[-2], "training loss", steps, losses)
     _rate(panels[-1], events)
     _restarts(panels[-1], _of(Started, events)[1:])
 
@@ -39,19 +39,24 @@ def draw(name: str, events: Sequence[Event], result: Result) -> Figure:
     panels[-1].set_xlabel("updates spent")
     panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     panels[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    figure.suptitle(_cut(name, 70), weight="bold", size=14, parse_math=False)
-    panels[0].set_title(_summary(result, windows), size=10, color=INK, parse_math=False)
-    legend = {
-        label: handle
-        for axes in panels
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    if legend:
-        figure.legend(
-            legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False
-        )
+    summary = _summary(result, windows)
+    title = panels[0].set_title(summary, loc="left", pad=10, size=10, color=INK, parse_math=False)
+    heading = {"weight": "bold", "size": 14, "va": "bottom", "parse_math": False}
+    panels[0].annotate(_cut(name, 70), (0, 1.2), xycoords=title, **heading)
+    _legend(figure)
     figure.align_ylabels()
     return figure
+
+
+def _legend(figure: Figure) -> None:
+    handles = {
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if labels := sorted(handles, key=_LEGEND.index):
+        entries = [handles[label] for label in labels]
+        figure.legend(entries, labels, loc="outside lower center", ncols=7, frameon=False)
 
 
 def _of(kind: type[E], events: Sequence[Event]) -> list[E]:
@@ -69,7 +74,7 @@ def _frame(axes: Axes, rollbacks: list[RolledBack]) -> None:
 
 
 def _branches(
-    axes: Axes, steps: Sequence[int], values: Sequence[float], rollbacks: list[RolledBack]
+    axes: Axes, steps: Sequence[float], values: Sequence[float], rollbacks: list[RolledBack]
 ) -> None:
     """A line for each stretch between roll-backs, grey from where it was later abandoned."""
     x, y = np.array(steps), np.array(values, dtype=float)
@@ -90,28 +95,39 @@ def _validation(axes: Axes, windows: list[Validated], rollbacks: list[RolledBack
     steps = [w.spent.updates - back for w in windows for back in reversed(range(len(w.readings)))]
     readings = [reading for window in windows for reading in window.readings]
     axes.scatter(steps, readings, s=9, color=READING, linewidths=0, zorder=2, label="reading")
-    centres, values = [w.centre_spent_updates for w in windows], [w.value for w in windows]
-    _branches(axes, centres, values, rollbacks)
     promoted = {w.centre_spent_updates: w.value for w in windows if w.improved}
+    # Validation may have been turned on after the first roll-backs.
+    returns = [back for back in rollbacks if back.to_spent_updates in promoted]
+    # A branch starts from the candidate's value, just after its roll-back.
+    origins = [(r.spent.updates + 0.01, promoted[r.to_spent_updates]) for r in returns]
+    origins = [origin for origin in origins if origin[0] < windows[-1].spent.updates]
+    points = sorted([*((w.centre_spent_updates, w.value) for w in windows), *origins])
+    centres, values = zip(*points, strict=True)
+    _branches(axes, centres, values, rollbacks)
     if promoted:
         *earlier, best = promoted.items()
         if earlier:
             x, y = zip(*earlier, strict=True)
             axes.scatter(x, y, s=26, color=CANDIDATE, zorder=4, label="candidate")
         axes.scatter(*best, s=230, marker="*", color=CANDIDATE, ec="white", zorder=5, label="best")
-    for back in rollbacks:
-        if (level := promoted.get(back.to_spent_updates)) is not None:
-            arrow = {"arrowstyle": "->", "color": ROLLBACK, "shrinkA": 0, "shrinkB": 4}
-            to, start = (back.to_spent_updates, level), (back.spent.updates, level)
-            axes.annotate("", to, start, arrowprops=arrow)
-    _focus(axes, steps, readings, always=list(promoted.values())[-1:])
-    axes.set_ylabel(f"validation {_cut(windows[-1].metric, 24)}", parse_math=False)
+    for back in returns:
+        level = promoted[back.to_spent_updates]
+        arrow = {"arrowstyle": "->", "color": ROLLBACK, "shrinkA": 0, "shrinkB": 4}
+        to, start = (back.to_spent_updates, level), (back.spent.updates, level)
+        axes.annotate("", to, start, arrowprops=arrow)
+    label = f"validation {_cut(windows[-1].metric, 24)}"
+    _focus(axes, label, steps, readings, always=list(promoted.values())[-1:])
 
 
 def _focus(
-    axes: Axes, steps: Sequence[int], values: Sequence[float], always: Sequence[float] = ()
+    axes: Axes,
+    label: str,
+    steps: Sequence[int],
+    values: Sequence[float],
+    always: Sequence[float] = (),
 ) -> None:
     """Lets the first fall and rare spikes leave the panel, if they would hide the rest."""
+    axes.set_ylabel(label, parse_math=False)
     x, y = np.array(steps), np.array(values, dtype=float)
     x, y = x[np.isfinite(y)], y[np.isfinite(y)]
     if len(y) < 20:
@@ -123,9 +139,7 @@ def _focus(
     if reach and np.ptp(y) > 1.5 * np.ptp(shown):
         margin = 0.08 * np.ptp(shown)
         axes.set_ylim(shown.min() - margin, shown.max() + margin)
-        note = f"full range {y.min():.4g} to {y.max():.4g}"
-        box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 2}
-        axes.annotate(note, (0.99, 0.98), xycoords=axes, ha="right", va="top", size=8, bbox=box)
+        axes.set_ylabel(f"{label}\n(part of {y.min():.4g} to {y.max():.4g})")
 
 
 def _rate(axes: Axes, events: Sequence[Event]) -> None:

@@ -1,5 +1,6 @@
 """Events as MLflow metrics. The part of a name before the slash is its section in MLflow's UI."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ class Series:
 
     def __init__(self) -> None:
         self._keys = Keys()
-        self._cluster: dict[str, float] = {}
+        self._workers: dict[str, float] = {}
+        self._seconds: defaultdict[str, float] = defaultdict(float)
 
     def points(self, event: Event) -> list[Point]:
         return [
@@ -40,14 +42,14 @@ class Series:
         now = event.spent.updates
         match event:
             case Started():
-                self._cluster = {"workers": event.workers, "restarts": event.restarts}
-                yield now, _under("cluster", self._cluster)
+                self._workers = {"count": event.workers, "restarts": event.restarts}
+                yield now, _under("workers", self._workers)
             case Trained():
-                yield now, _under("cluster", self._cluster)
+                yield now, _under("workers", self._workers)
                 yield now, _under("train", event.metrics)
                 yield now, {"optimizer/learning_rate": event.learning_rate}
                 yield now, {"optimizer/gradient_norm": event.gradient_norm}
-                yield now, _speed(event)
+                yield now, _speed(event) | self._time_shares(event)
             case Validated():
                 yield from _window(event)
             case RolledBack():
@@ -57,14 +59,21 @@ class Series:
             case Finished():
                 yield now, _under("test", event.result.test or {})
 
+    def _time_shares(self, event: Trained) -> dict[str, float]:
+        """Of the run so far. A single summary either holds a validation or does not."""
+        for activity, seconds in event.seconds.items():
+            self._seconds[activity] += seconds
+        whole = sum(self._seconds.values()) or 1.0
+        return {f"time_share/{name}": part / whole for name, part in self._seconds.items()}
+
 
 def _window(event: Validated) -> Iterator[tuple[int, Mapping[str, float]]]:
     now = event.spent.updates
     for step, reading in enumerate(event.readings, now - len(event.readings) + 1):
         yield step, {"window/reading": reading}
-    yield now, {"window/value": event.value, "window/best": event.best}
+    yield now, {"window/value": event.value}
     if event.improved:
-        yield event.centre_spent_updates, {"window/candidate": event.value}
+        yield event.centre_spent_updates, {f"candidate/{event.metric}": event.value}
     for split, metrics in event.metrics.items():
         yield event.centre_spent_updates, _under(section_of(split), metrics)
 
@@ -73,10 +82,8 @@ def _speed(event: Trained) -> dict[str, float]:
     training = event.seconds.get("data", 0.0) + event.seconds.get("step", 0.0)
     if training <= 0:
         return {}
-    amounts = {"samples": event.samples, "updates": event.updates, "targets": event.count}
-    rates = {f"speed/{name}_per_second": amount / training for name, amount in amounts.items()}
-    whole = sum(event.seconds.values())
-    return rates | {f"time_share/{name}": part / whole for name, part in event.seconds.items()}
+    amounts = {"samples": event.samples, "targets": event.count}
+    return {f"speed/{name}_per_second": amount / training for name, amount in amounts.items()}
 
 
 def _under(section: str, values: Mapping[str, float]) -> dict[str, float]:

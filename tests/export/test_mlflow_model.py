@@ -152,9 +152,10 @@ def test_a_users_predict_takes_named_tensors_of_any_length(work, out):
         lambda model, batch: batch[0] if batch[0].sum() > 0 else -batch[0],
     ],
 )
-def test_what_cannot_be_traced_is_refused(work, out, predict):
+def test_what_cannot_be_traced_is_refused(work, out, predict, capsys):
     run, task = train(work, Regression()), Regression()
     task.predict = predict
     with pytest.raises(ds.InputError, match=r"Regression\.predict cannot be traced"):
         export_run(run, out, "mlflow", task)
     assert not out.exists()
+    assert "def forward" not in capsys.readouterr().err

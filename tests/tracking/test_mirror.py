@@ -73,7 +73,7 @@ def test_a_resume_replays_steps_and_changes_parameters(mirrored):
     run, series = mirrored.run, mirrored.series()
     assert run.info.status == "FAILED"
     assert series["train/loss"] == story.LOSSES
-    assert series["cluster/workers"] == [(0, 2), (10, 2), (20, 2), (30, 3), (40, 3)]
+    assert series["workers/count"] == [(0, 2), (10, 2), (20, 2), (30, 3), (40, 3)]
     assert sum(key.startswith("train/") for key in series) == 1 + len(odd)
     assert (run.data.params["stop.max_updates"], run.data.tags["restarts"]) == ("30", "1")
     changed = {key: value for key, value in run.data.tags.items() if key.startswith("changed.")}

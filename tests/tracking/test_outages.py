@@ -18,10 +18,6 @@ PATIENCE = 120
 
 def test_trouble_at_any_time_delays_nothing_and_loses_nothing(server_port):
     direct = f"http://127.0.0.1:{server_port}"
-    reference = Mirrored(direct)
-    assert reference.start([*STORY, finished()]).close(PATIENCE)
-    expected = reference.series()
-    assert expected["train/loss"] == story.LOSSES
 
     def suffer(mode, healthy_events):
         relay = Relay(server_port)
@@ -42,13 +38,19 @@ def test_trouble_at_any_time_delays_nothing_and_loses_nothing(server_port):
         assert not any(complete for _, complete in mirrored.remembered)
 
         relay.mode = "up"
+        if healthy_events:  # as a request to create the run would, if it came after all
+            tags = {"distsess.run_id": mirrored.id}
+            mirrored.client.create_run(mirrored.run.info.experiment_id, tags=tags)
         assert mirrored.start([finished()], history=STORY).close(PATIENCE)
         relay.close()
-        assert (mirrored.series(), mirrored.run.info.status) == (expected, "FINISHED")
+        assert mirrored.run.info.status == "FINISHED"
+        return mirrored.series()
 
     cases = product(["down", "hung", "slow"], [0, 4, len(STORY)])
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(suffer, *zip(*cases, strict=True)))
+        first, *others = pool.map(suffer, *zip(*cases, strict=True))
+    assert first["train/loss"] == story.LOSSES
+    assert others == [first] * 8
 
 
 def test_a_server_that_comes_back_catches_up_and_sees_no_secret(
@@ -74,12 +76,3 @@ def test_a_server_that_comes_back_catches_up_and_sees_no_secret(
     assert b"Bearer ***" in stored
     for secret in (b"in-the-uri", b"in-the-task", b"from-the-environment"):
         assert secret not in stored + relay.requests + caplog.text.encode()
-
-
-def test_a_run_that_a_late_request_created_is_removed(server_port):
-    mirrored = Mirrored(f"http://127.0.0.1:{server_port}")
-    assert mirrored.start(STORY[:3]).close(PATIENCE)
-    first = mirrored.run.info
-    mirrored.client.create_run(first.experiment_id, tags={"distsess.run_id": mirrored.id})
-    assert mirrored.start([finished()], history=STORY).close(PATIENCE)
-    assert mirrored.run.info.run_id == first.run_id

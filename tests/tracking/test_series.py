@@ -1,5 +1,6 @@
 from collections import defaultdict
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -15,11 +16,11 @@ def test_each_value_stands_at_the_step_it_describes():
             found[point.key].append((point.step, point.value))
     assert found["window/reading"][:4] == [(8, 10), (9, 9), (10, 8), (18, 8)]
     assert found["window/value"] == [(10, 9), (20, 7), (30, 8), (40, 6)]
-    assert found["window/candidate"] == [(9, 9), (19, 7), (39, 6)]
+    assert found["candidate/loss"] == [(9, 9), (19, 7), (39, 6)]
     assert found["window/rolled_back_to_step"] == [(30, 19)]
     assert found["validation/loss"] == [(9, 9), (19, 7), (29, 8), (39, 6)]
     assert found["speed/samples_per_second"][0] == (10, 160)
-    assert found["time_share/saving"][0] == (10, 0.2)
+    assert found["time_share/saving"][-1] == (40, pytest.approx(0.2))
     assert found["optimizer/learning_rate"][-2:] == [(30, 0.5), (40, 0.25)]
     assert found["test/loss"] == [(40, 6.5)]
 

@@ -1,0 +1,26 @@
+"""A tiny task, and a callback that holds a run still until the test kills it."""
+
+import os
+import time
+
+import torch
+
+import distsess as ds
+
+
+class Line(ds.Task):
+    def model(self):
+        return torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(4, 1))
+
+    def dataset(self, split):
+        x = torch.randn(64, 4)
+        return torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True))
+
+    def measure(self, model, batch):
+        x, y = batch
+        return {"loss": ds.Sum(((model(x) - y) ** 2).sum(), len(y)), "hits@[1]": ds.Sum(1, 1)}
+
+
+def hold(event):
+    if isinstance(event, ds.Trained) and str(event.spent.updates) == os.environ.get("HOLD_AT"):
+        time.sleep(600)

@@ -1,0 +1,124 @@
+"""Real training against a real server."""
+
+import json
+import os
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import yaml
+from mlflow import MlflowClient, pyfunc
+
+import distsess as ds
+from distsess.store.record import read_run
+from tests.support.outside import ROOT
+from tests.tracking.line import Line
+from tests.tracking.mirrored import series_of, wait_until
+
+pytestmark = pytest.mark.cluster
+
+
+def settings(folder, **tracking):
+    return {
+        "run_dir": str(folder),
+        "task": "tests.tracking.line:Line",
+        "callbacks": ["tests.tracking.line:hold"],
+        "batch": {"size": 4},
+        "optimizer": {"name": "sgd", "lr": 0.3},
+        "validation": {"readings": 3, "patience": 0},
+        "stop": {"max_updates": 100, "max_annealings": 30},
+        "cluster": {"threads": 1},
+        "tracking": {"every": "2 updates", "experiment": folder.parent.name, **tracking},
+    }
+
+
+def train(config, callbacks=()):
+    return ds.TrainingSession(ds.Config(**config), callbacks=callbacks).train()
+
+
+def runs_of(client, folder):
+    experiment = client.get_experiment_by_name(folder.name)
+    return client.search_runs([experiment.experiment_id]) if experiment else []
+
+
+def check_mirrored(client, folder, config, unbroken):
+    """MLflow holds what a run that nothing disturbed has recorded, once each."""
+    # On a busy machine, one wait at the exit may not be enough.
+    note = folder / "run/tracking.json"
+    wait_until(lambda: train(config) and json.loads(note.read_text())["complete"])
+    (run,) = runs_of(client, folder)
+    result, series = read_run(config["run_dir"]).result, series_of(client, run)
+    assert (result.tracking.run_id, run.info.status) == (run.info.run_id, "FINISHED")
+    assert result.weights_sha256 == unbroken.result.weights_sha256
+    assert all(len(dict(points)) == len(points) for points in series.values())
+    trained = [event for event in unbroken.history() if isinstance(event, ds.Trained)]
+    assert series["train/loss"] == [(e.spent.updates, e.metrics["loss"]) for e in trained]
+    readings = [value for window in unbroken.result.validations for value in window.readings]
+    assert [value for _, value in series["window/reading"]] == readings
+    rollbacks = [each.spent_updates for each in unbroken.result.rollbacks]
+    assert [step for step, _ in series["window/rolled_back_to_step"]] == rollbacks != []
+    assert series["test/loss"] == [(100, unbroken.result.test["loss"])]
+    return run
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken") / "run"
+    train(settings(folder, enabled=False))
+    return read_run(str(folder))
+
+
+def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
+    uri = f"http://127.0.0.1:{server_port}"
+    client, config = MlflowClient(uri), settings(tmp_path / "run", uri=uri)
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+
+    def last_step():
+        runs = runs_of(client, tmp_path)
+        losses = client.get_metric_history(runs[0].info.run_id, "train/loss") if runs else []
+        return max((loss.step for loss in losses), default=0)
+
+    for step in (6, 28, 60):  # each is past the last commit, and the first commit is at 16
+        command = [sys.executable, "-m", "distsess", "train", tmp_path / "c.yaml"]
+        with psutil.Popen(command, cwd=ROOT, env=os.environ | {"HOLD_AT": str(step)}) as process:
+            try:
+                wait_until(lambda: last_step() == step)  # noqa: B023
+                helpers = process.children()
+            finally:
+                process.kill()
+        assert helpers
+        wait_until(lambda: not any(map(is_alive, helpers)))  # noqa: B023
+        assert read_run(config["run_dir"]).result.spent.updates < step
+
+    run = check_mirrored(client, tmp_path, config, unbroken)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    model, x = pyfunc.load_model(f"runs:/{run.info.run_id}/model"), torch.randn(5, 4)
+    assert torch.from_numpy(model.predict(x.numpy())).equal(ds.load(config["run_dir"], Line())(x))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_failing_server_changes_no_weight(tmp_path, server_port, relay, unbroken):
+    relay.mode, ended = "down", []
+
+    def trouble(event):
+        if isinstance(event, ds.Trained) and event.spent.updates == 30:
+            wait_until(lambda: relay.connections)
+            relay.mode = "slow"
+        if isinstance(event, ds.Trained) and event.spent.updates == 60:
+            relay.mode = "hung"
+        if isinstance(event, ds.Finished):
+            ended.append(time.monotonic())
+
+    config = settings(tmp_path / "run", uri=relay.uri)
+    assert train(config, [trouble]).weights_sha256 == unbroken.result.weights_sha256
+    assert time.monotonic() - ended[0] < 10
+    relay.mode = "up"
+    check_mirrored(MlflowClient(f"http://127.0.0.1:{server_port}"), tmp_path, config, unbroken)
