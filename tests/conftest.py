@@ -1,15 +1,20 @@
 import os
 
 import pytest
+from hypothesis import settings
 
 # Set before any test imports Ray, MLflow or an S3 client, and inherited by every subprocess.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
 )
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -127,7 +127,8 @@ class Judge:
         assert candidate and candidate.point
         state.current = state.judged = candidate.key
         state.progress, state.settled = candidate.progress, candidate.point
-        state.window, state.misses, state.epoch_sums = None, 0, {}
+        state.window, state.misses = None, 0
+        self._reporter.forget_sums()
         self.anneal(factor)
         at = state.progress
         state.rollbacks.append(

@@ -49,8 +49,14 @@ class Reporter:
             tally.sums = accumulated(tally.sums, parts)
             tally.updates += len(steps)
             for step in steps:
+                tally.count += step.sums["loss"].count
                 tally.samples += step.samples
                 tally.gradient_norms += step.gradient_norm
+
+    def forget_sums(self) -> None:
+        self._state.epoch_sums = {}
+        for tally in self._state.tallies.values():
+            tally.sums = {}
 
     def epoch_ended(self) -> EpochEnded:
         sums, self._state.epoch_sums = self._state.epoch_sums, {}
@@ -74,7 +80,7 @@ class Reporter:
             gradient_norm=tally.gradient_norms / tally.updates,
             updates=tally.updates,
             samples=tally.samples,
-            count=tally.sums["loss"].count,
+            count=tally.count,
             seconds=dict.fromkeys(ACTIVITIES, 0.0) | tally.seconds,
             epoch_updates=self._plan.training.epoch_end(self._state.progress).update,
             updates_left=updates_left(self._plan, self._state),
@@ -83,4 +89,4 @@ class Reporter:
 
     def _training_metrics(self, sums: Sums) -> dict[str, float]:
         # Batches in which nothing counted have no metrics, and a task's summary may divide.
-        return self.metrics(sums) if sums["loss"].count else {}
+        return self.metrics(sums) if sums and sums["loss"].count else {}

@@ -47,6 +47,8 @@ class Tally:
 
     since: Clock
     sums: Sums = field(default_factory=dict)
+    """Since the roll-back, if there was one, so that no summary mixes two lines of training."""
+    count: float = 0.0
     gradient_norms: float = 0.0
     updates: int = 0
     samples: int = 0

@@ -36,7 +36,8 @@ def torch_settings(device: torch.device, threads: int | None, reproducible: bool
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        yield
+        with torch.enable_grad():
+            yield
     finally:
         if threads:
             torch.set_num_threads(threads_before)

@@ -1,6 +1,5 @@
 """Two ways to add a batch's gradient over micro-batches and ranks: the fast and the fixed."""
 
-import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,6 +17,11 @@ from distsess.engine.measurer import Measurer
 _HOOKS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 
 
+def _compress(kind: str, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP refuses its bf16 hook by name on gloo, though gloo can add that type."""
+    return _HOOKS[kind](dist.group.WORLD, bucket)  # type: ignore[arg-type]
+
+
 class AllReduce:
     """DistributedDataParallel, which overlaps the exchange with the backward pass."""
 
@@ -29,12 +33,11 @@ class AllReduce:
         if group.size > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the
             # first update, which would change the order of additions after every resume.
-            warnings.filterwarnings("ignore", message=".*find_unused_parameters=True was specified")
             self._module = DistributedDataParallel(
                 measurer, find_unused_parameters=True, gradient_as_bucket_view=True
             )
             if compression:
-                self._module.register_comm_hook(None, _HOOKS[compression])
+                self._module.register_comm_hook(compression, _compress)
 
     def backward(self, batch: Batch) -> list[Sums]:
         rows: list[Sums] = []

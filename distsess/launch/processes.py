@@ -41,6 +41,7 @@ class Processes:
         local_gpus(job.plan.config.cluster.device)
 
     def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP's advice is not for our users
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "torch._dynamo"])
         size, packed = job.plan.config.cluster.most, pack(job)

@@ -1,0 +1,137 @@
+import time
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distsess as ds
+from distsess.control.config_text import parse_yaml
+from distsess.control.durations import Duration
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, *overrides):
+        data = text if isinstance(text, bytes) else f"run_dir: r\n{text}".encode()
+        (tmp_path / "c.yaml").write_bytes(data)
+        return ds.Config.from_yaml(tmp_path / "c.yaml", overrides)
+
+    return read
+
+
+def test_numbers_are_numbers_everywhere_and_nothing_else_is(read):
+    config = read(
+        "task: {name: a, x: 1e-3, y: [2E5, -.5], z: 2:50:2, day: 2026-01-01, n: 010}\n"
+        "optimizer: {lr: 1e-3, eps: 1e-8}\nstop: {max_samples: 1e6}",
+        "task.deep.w=3e-4",
+        "cluster.workers=[1, 4]",
+    )
+    assert config.task.arguments == {
+        "x": 0.001,
+        "y": [200000.0, -0.5],
+        "z": "2:50:2",
+        "day": "2026-01-01",
+        "n": 10,
+        "deep": {"w": 0.0003},
+    }
+    assert config.optimizer.arguments == {"eps": 1e-8}
+    assert (config.stop.max_samples, config.cluster.workers) == (1_000_000, (1, 4))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(read, encoding):
+    config = read("run_dir: café\r\nbatch:\r\n  size: 8\r\nstop:\r\n".encode(encoding))
+    assert (config.run_dir, config.batch.size) == ("café", 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("validaton: {}", "validaton: unknown key; did you mean 'validation'"),
+        ("batch: {sise: 3}", "batch.sise: unknown key; did you mean 'size'"),
+        ("batch: {size: many}", "batch.size: expected a whole number"),
+        ("batch: {size: [4, 8]}", "batch: .*epoch_size"),
+        ("batch: {size: {5 samples: 3}}", "must start at 0"),
+        ("batch: 32", "batch: expected a mapping"),
+        ("stop: {max_epochs: yes}", "stop.max_epochs: expected a number"),
+        ("stop: {max_time: 3 epochs}", "stop.max_time: expected wall time"),
+        ("validation: {every: 3 minutes}", "validation.every: wall time would change"),
+        ("validation: {every: 300}", "validation.every: expected an amount with a unit"),
+        ("validation: {every: 3 updates, per_epoch: 2}", "not both"),
+        ("checkpoint: {every: 0 updates}", "checkpoint.every: expected more than zero"),
+        ("cluster: {workers: [3, 1]}", "cluster.workers: expected .min, max."),
+        ("optimizer: {lr: .inf}", "optimizer.lr: expected a finite number"),
+        ("task: {train: a}", "task.name: this key is required"),
+        ("seed: 1\nseed: 2", "line 3: .*'seed' is given twice"),
+        ("batch:\n\tsize: 3", "line 3: not valid YAML"),
+        ("seed: !!python/object:os.system x", "line 2: not valid YAML"),
+        ("run_dir: caf\xe9".encode("latin-1"), "not UTF-8"),
+        (b"", "expected keys such as run_dir"),
+    ],
+)
+def test_a_mistake_is_named(read, text, message):
+    with pytest.raises(ds.InputError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x: " + "[" * 50_000,
+        "x: " + "a" * 2_000_000,
+        "x: &x [*x]",
+        "k0: &k0 [1, 1]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(60)),
+    ],
+    ids=["deep", "long", "circular", "doubling"],
+)
+def test_input_past_a_limit_is_refused_quickly(read, text):
+    began = time.process_time()
+    with pytest.raises(ds.InputError, match="limit"):
+        read(text)
+    assert time.process_time() - began < 2
+
+
+def test_the_recorded_configuration_reads_back_and_holds_no_secret(monkeypatch):
+    monkeypatch.setenv("MY_API_TOKEN", "opensesame")
+    config = ds.Config(
+        run_dir="s3://id:se/cret@bucket/run?region=x",
+        task={"name": "a", "password": "p", "eos_token": "</s>", "url": "http://h/opensesame"},
+        validation=ds.ValidationConfig(every="2 epochs"),
+        tracking={"uri": "https://me:secret@host/?access_token=secret"},
+    )
+    recorded = config.recorded()
+    assert recorded["run_dir"] == "s3://bucket/run?region=x"
+    assert recorded["tracking"]["uri"] == "https://host/?access_token=***"
+    assert recorded["task"] == {
+        "name": "a",
+        "password": "***",
+        "eos_token": "</s>",
+        "url": "http://h/***",
+    }
+    assert ds.Config(**recorded).recorded() == recorded
+
+
+@given(st.integers(0, 10**12), st.sampled_from(["updates", "samples", "epochs", "seconds"]))
+def test_durations_read_back(amount, unit):
+    assert Duration.parse(str(Duration(amount, unit))) == Duration(amount, unit)
+
+
+scalars = (
+    st.integers() | st.floats(allow_nan=False) | st.booleans() | st.text("abc xyz", min_size=1)
+)
+
+
+@given(st.recursive(scalars, lambda v: st.lists(v) | st.dictionaries(st.text("abc"), v)))
+def test_yaml_reads_back(value):
+    assert parse_yaml(yaml.safe_dump(value), "text") == value
+
+
+@given(st.text("ab1e.-:[]{}&*!,? \n'"))
+def test_any_text_is_parsed_or_refused(text):
+    try:
+        first = parse_yaml(text, "text")
+    except ds.InputError as error:
+        assert str(error).startswith("text")
+    else:
+        assert parse_yaml(text.encode(), "text") == first

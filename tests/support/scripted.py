@@ -1,0 +1,97 @@
+"""Drives the coordinator with scripted readings in place of a model."""
+
+import json
+import statistics
+
+from pydantic import TypeAdapter
+
+from distsess.control.commands import Commit, Evaluate, Finish, Leg, Restore, Snapshot, Step, Train
+from distsess.control.config import Config
+from distsess.control.coordinator import Coordinator
+from distsess.control.plan import Plan
+from distsess.control.state import State
+from distsess.control.sums import Sum
+
+STATE = TypeAdapter(State)
+
+
+class Script:
+    """The "weights" are their age: the number of updates that they contain."""
+
+    def __init__(self, reading, samples, *, cadences=(), statistic=statistics.median, **sections):
+        sections.setdefault("batch", {"size": 1})
+        self.plan = Plan(Config(run_dir="unused", **sections), samples)
+        self.reading, self.cadences, self.statistic = reading, cadences, statistic
+        self.events, self.commands, self.candidates = [], [], []
+        self.diverge_at, self.seconds, self.callback = set(), 0.01, lambda event: None
+        self.stored, self.committed, self.commits = {0: 0}, STATE.dump_python(State()), []
+        self.restart()
+
+    def restart(self):
+        """As after a kill: only what was committed is left."""
+        self.age, self.held = 0, {}
+        self.coordinator = Coordinator(
+            self.plan,
+            STATE.validate_python(json.loads(json.dumps(self.committed))),
+            summarize=lambda sums: {name: value.mean for name, value in sums.items()},
+            statistic=self.statistic,
+            base_rate=1.0,
+            cadences=self.cadences,
+        )
+
+    @property
+    def state(self):
+        return self.coordinator.state
+
+    def run(self, after_command=lambda command: None):
+        for _ in range(100_000):
+            command = self.coordinator.next_command()
+            if isinstance(command, Finish):
+                return self
+            self.carry_out(command)
+            after_command(command)
+        raise AssertionError("the run never ends")
+
+    def carry_out(self, command):
+        self.commands.append(command)
+        before = self.state.candidate
+        events = self.coordinator.record(command, self._outcome(command), self.seconds)
+        while events:
+            self.events.append(event := events.pop(0))
+            if request := self.callback(event):
+                events += self.coordinator.request(request)
+        if (best := self.state.candidate) is not before:
+            age, at = (self.stored | self.held)[best.key], best.progress
+            self.candidates.append([self.state.spent.updates, at.epoch, at.update, age])
+
+    def of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def _outcome(self, command):
+        match command:
+            case Train(start, updates, _, budget):
+                steps, batches = [], self.plan.training.batches(start, budget)
+                for spent in range(self.state.spent.updates, self.state.spent.updates + updates):
+                    at, size = next(batches)
+                    self.age += 1
+                    if spent + 1 in self.diverge_at:
+                        return Leg(steps, diverged_on=list(range(at.position, at.position + size)))
+                    steps.append(Step(size, {"loss": Sum(self.age / 7 * size, size)}, 0.1))
+                return Leg(steps)
+            case Evaluate(split, start, count):
+                batches, steps = self.plan.evaluation(split).batches(start), []
+                for _ in range(count):
+                    at, size = next(batches)
+                    steps.append(Step(size, {"loss": Sum(self.reading(self, split, at), 1)}))
+                return Leg(steps)
+            case Snapshot(key):
+                self.held[key] = self.age
+                return True
+            case Restore(key):
+                self.age = (self.stored | self.held)[key]
+            case Commit():
+                available = self.stored | self.held
+                self.stored = {key: available[key] for key in (0, *self.state.snapshots.values())}
+                self.held, self.committed = {}, STATE.dump_python(self.state)
+                self.commits.append((self.state.spent.samples, command))
+        return None

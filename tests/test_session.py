@@ -1,0 +1,210 @@
+import csv
+import json
+import shutil
+
+import pytest
+import torch
+
+import distsess as ds
+from distsess.store.record import read_run
+from tests.support.toy import Toy, contents, essence, rows, settings, train
+
+SHORT = {"stop": {"max_epochs": 1}}
+
+
+def test_a_finished_run_says_so_and_changes_nothing(tmp_path, capsys):
+    first, before = train(tmp_path), contents(tmp_path)
+    assert train(tmp_path) == first
+    assert contents(tmp_path) == before
+    assert "already finished" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", [{"max_epochs": 1}, {"max_updates": 3}])
+def test_a_larger_budget_continues_the_run(tmp_path, first):
+    changes = {"validation": {"patience": None}}
+    train(tmp_path / "a", stop=first, **changes)
+    continued = train(tmp_path / "a", stop={"max_epochs": 3}, **changes)
+    direct = train(tmp_path / "b", stop={"max_epochs": 3}, **changes)
+    assert continued.weights_sha256 == direct.weights_sha256
+    assert continued.validations[-1] == direct.validations[-1]
+
+
+def test_the_loaded_model_is_the_candidate_and_the_test_is_on_it(tmp_path):
+    result = train(tmp_path, stop={"max_annealings": 9, "max_epochs": 2})
+    model = ds.load(tmp_path, Toy())
+    _, x, y = Toy().collate(rows("test", 5))
+    assert not model.training
+    assert result.test["loss"] == pytest.approx((model(x)[:, 0] - y).square().mean().item())
+    best = [each for each in result.validations if each.improved][-1]
+    _, x, y = Toy().collate(rows("validation", 13))
+    assert best.readings[3] == pytest.approx((model(x)[:, 0] - y).square().mean().item())
+
+
+def test_load_imports_nothing_that_only_a_file_names(tmp_path):
+    ds.TrainingSession(settings(tmp_path, task="tests.support.toy:Toy", **SHORT)).train()
+    with pytest.raises(ds.InputError, match=r"--task tests\.support\.toy:Toy"):
+        ds.load(tmp_path)
+    assert isinstance(ds.load(tmp_path, "tests.support.toy:Toy"), torch.nn.Sequential)
+
+
+def test_without_validation_each_epoch_is_saved(tmp_path):
+    changes = {"checkpoint": {"every": None, "keep": "all"}, "stop": {"max_epochs": 3}}
+    result = train(tmp_path, Toy(validation=0), **changes)
+    assert (result.candidate.epoch, result.candidate.update, result.candidate.value) == (
+        3,
+        11,
+        None,
+    )
+    saved = {path.name.partition("-")[0] for path in (tmp_path / "snapshots").iterdir()}
+    assert saved == {"update11", "update22", "update33"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "shown"),
+    [
+        ({"seed": 2}, "seed: 1 -> 2"),
+        ({"optimizer": {"lr": 0.5}}, "optimizer.lr: 0.2 -> 0.5"),
+        ({"batch": {"size": 5}}, "batch.size: 4 -> 5"),
+        ({"validation": {"metric": "mae"}}, 'validation.metric: "loss" -> "mae"'),
+        ({"task": Toy(samples=40)}, "samples in train: 41 -> 40"),
+    ],
+)
+def test_a_changed_recipe_is_refused_with_the_difference(tmp_path, changes, shown):
+    train(tmp_path, **SHORT)
+    before = contents(tmp_path)
+    with pytest.raises(ds.InputError, match=shown):
+        train(tmp_path, **changes)
+    assert contents(tmp_path) == before
+
+
+class FromFile(Toy):
+    def __init__(self, train):
+        super().__init__()
+
+
+def test_data_is_compared_by_content_and_the_run_may_move(tmp_path):
+    def run(folder, file, epochs):
+        task = {"name": "tests.test_session:FromFile", "train": str(tmp_path / file)}
+        config = settings(tmp_path / folder, task=task, stop={"max_epochs": epochs})
+        return ds.TrainingSession(config).train()
+
+    for name, text in {"a": "one", "moved": "one", "changed": "two"}.items():
+        (tmp_path / name).write_text(text)
+    run("run", "a", 1)
+    shutil.move(tmp_path / "run", tmp_path / "elsewhere")
+    assert run("elsewhere", "moved", 2).spent.updates > 11
+    with pytest.raises(ds.InputError, match=r'task\.train: "sha256 7692.* -> "sha256 3fc4'):
+        run("elsewhere", "changed", 3)
+
+
+def test_a_mistake_that_shows_late_can_be_mended_without_fresh(tmp_path):
+    with pytest.raises(ds.InputError, match=r"validation\.metric"):
+        train(tmp_path, validation={"metric": "maee", "goal": "min"}, **SHORT)
+    assert read_run(str(tmp_path)).result.state == "failed"
+    assert train(tmp_path, validation={"metric": "mae"}, **SHORT).state == "finished"
+
+
+@pytest.mark.parametrize("how", ["flag", "key"])
+def test_fresh_sets_the_old_run_aside(tmp_path, how):
+    old = train(tmp_path, **SHORT)
+    config = settings(tmp_path, seed=2, checkpoint={"restore": how == "flag"}, **SHORT)
+    new = ds.TrainingSession(config, Toy()).train(fresh=how == "flag")
+    (aside,) = (tmp_path / "old").iterdir()
+    assert essence(read_run(str(aside), verify=("current", "candidate")).result) == essence(old)
+    assert new.weights_sha256 != old.weights_sha256
+
+
+def test_choices_made_at_the_start_are_kept(tmp_path):
+    changes = {"seed": "random", "optimizer": {"schedule": {"type": "cosine", "floor": 0.5}}}
+    train(tmp_path, **changes, **SHORT)
+    first = read_run(str(tmp_path)).config
+    result = train(tmp_path, **changes, stop={"max_epochs": 2}, validation={"patience": None})
+    second = read_run(str(tmp_path)).config
+    assert isinstance(first["seed"], int) and second["seed"] == first["seed"]
+    assert (second["optimizer"]["schedule"]["over"], result.learning_rate) == ("1 epochs", 0.1)
+
+
+class Fitted(Toy):
+    def prepare(self):
+        self.assets["scale"] = self.seed
+
+    def defaults(self):
+        return {"optimizer": {"name": "sgd", "momentum": 0.5}, "validation": {"metric": "mae"}}
+
+
+def test_init_from_takes_weights_and_assets(tmp_path):
+    train(tmp_path / "first", Fitted(), **SHORT)
+    changes = {"init_from": tmp_path / "first", "seed": 7, "optimizer": {"lr": 0}}
+    train(tmp_path / "second", Fitted(), **changes, **SHORT)
+    first, second = (
+        ds.load(tmp_path / "first", Toy()),
+        ds.load(tmp_path / "second", task := Fitted()),
+    )
+    assert torch.equal(first[0].weight, second[0].weight)
+    assert task.assets == {"scale": 1}
+    shutil.rmtree(tmp_path / "first")
+    assert train(tmp_path / "second", Fitted(), **changes).spent.updates > 11
+
+
+def test_a_tasks_defaults_yield_to_the_user(tmp_path):
+    train(tmp_path, Fitted(), optimizer={"name": "adam"}, **SHORT)
+    config = read_run(str(tmp_path)).config
+    assert "momentum" not in config["optimizer"]
+    assert config["validation"]["metric"] == "mae"
+
+
+def test_events_come_in_order_and_the_history_is_a_table(tmp_path):
+    events = []
+    result = train(tmp_path, callbacks=[events.append], tracking={"every": "6 updates"}, **SHORT)
+    kinds = [type(event).__name__ for event in events if not isinstance(event, ds.Committed)]
+    assert kinds == ["Started", "Trained", "EpochEnded", "Trained", "Validated", "Finished"]
+    assert events[-1].result == result
+    assert (tmp_path / events[-2].path).exists()
+    with (tmp_path / "history.csv").open(encoding="utf-8-sig") as file:
+        assert len(list(csv.reader(file))) > 2
+
+
+def test_a_python_statistic_is_honoured(tmp_path):
+    result = train(tmp_path, validation={"statistic": lambda readings: readings[1]}, **SHORT)
+    assert result.candidate.value == result.validations[0].readings[1]
+
+
+def test_profile_writes_a_trace(tmp_path):
+    ds.TrainingSession(settings(tmp_path, **SHORT), Toy()).train(profile=True)
+    trace = json.loads((tmp_path / "profile.json").read_text())
+    assert "aten::addmm" in {event["name"] for event in trace["traceEvents"]}
+
+
+@pytest.mark.parametrize(
+    ("measured", "message"),
+    [
+        (lambda total: total, "must return a mapping"),
+        (lambda total: {"loss": total}, "must be a ds.Sum"),
+        (lambda total: {"loss": ds.Sum(total.repeat(2), 1)}, r"has shape \(2,\)"),
+        (lambda total: {"loss": ds.Sum(total.item(), 1)}, "has no gradient"),
+    ],
+)
+def test_a_wrong_measure_is_explained(tmp_path, measured, message):
+    class Wrong(Toy):
+        def measure(self, model, batch):
+            return measured(super().measure(model, batch)["loss"].total)
+
+    with pytest.raises(ds.InputError, match=message):
+        train(tmp_path, Wrong())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"task": Toy(samples=0)}, "no training data"),
+        ({"batch": {"size": 99, "drop_last": True}}, "drop_last would leave none"),
+        ({"validation": {"metric": "index"}}, "validation.goal"),
+        ({"validation": {"statistic": "medain"}}, "did you mean 'median'"),
+        ({"validation": {"confidence": 0.9, "batch_size": 50}}, "several batches"),
+        ({"cluster": {"workers": 2}, "callbacks": [(x for x in ()).send]}, "picklable"),
+    ],
+)
+def test_bad_input_writes_nothing(tmp_path, changes, message):
+    with pytest.raises(ds.InputError, match=message):
+        train(tmp_path / "run", **changes)
+    assert list(tmp_path.iterdir()) == []
