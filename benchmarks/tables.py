@@ -9,12 +9,14 @@ picks the candidate and gives the figure, as it did for ANNdotNET.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
+
+from distsess.candidate import open_candidate
 
 SEEDS = range(1, 6)
 PUBLISHED = {
@@ -25,40 +27,41 @@ PUBLISHED = {
 }
 
 
-def distsess(*arguments: str | Path) -> str:
-    done = subprocess.run([sys.executable, "-m", "distsess", *arguments], capture_output=True)
-    if done.returncode:
-        sys.exit(done.stderr.decode())
-    return done.stdout.decode()
-
-
-def run(data: Path, name: str, seed: int) -> tuple[float, float]:
-    """The candidate's figure on the validation file, and the seconds that training took."""
+def run(data: Path, folder: Path, name: str, seed: int) -> tuple[float, float, float]:
+    """The candidate's figure on the validation file, and the command's wall and CPU seconds."""
     target, metric, _ = PUBLISHED[name]
     files = {"train": f"{data / name}.train.ctf", "validation": f"{data / name}.valid.ctf"}
-    with tempfile.TemporaryDirectory() as folder:
-        config, run_dir = Path(folder, "config.yaml"), f"{folder}/run"
-        task = {"name": "tabular", **files, "target": target}
-        config.write_text(json.dumps({"run_dir": run_dir, "seed": seed, "task": task}))
-        started = time.perf_counter()
-        distsess("train", config)
-        seconds = time.perf_counter() - started
-        return json.loads(distsess("evaluate", run_dir, "--json"))["metrics"][metric], seconds
+    config, run_dir = folder / "config.yaml", str(folder / f"{name}-{seed}")
+    task = {"name": "tabular", **files, "target": target}
+    config.write_text(json.dumps({"run_dir": run_dir, "seed": seed, "task": task}))
+    before = os.times()
+    done = subprocess.run([sys.executable, "-m", "distsess", "train", config], capture_output=True)
+    _, _, user, system, wall = (now - then for now, then in zip(os.times(), before, strict=True))
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return open_candidate(run_dir).evaluate(None).metrics[metric], wall, user + system
+
+
+def row(data: Path, folder: Path, name: str) -> str:
+    _, metric, published = PUBLISHED[name]
+    figures, wall, cpu = zip(*(run(data, folder, name, seed) for seed in SEEDS), strict=True)
+    middle = round(median(figures), 3)  # the published figures have three places
+    met = middle >= published if metric == "accuracy" else middle <= published
+    return (
+        f"| {name} | {metric} | {published} | {middle} ({'met' if met else 'missed'}) "
+        f"| {min(figures):.3f} to {max(figures):.3f} | {max(wall):.0f} s | {max(cpu):.0f} s |"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     data = parser.parse_args().folder
-    print("| Set | Metric | ANNdotNET | Median | Range | Slowest run | Verdict |")
+    print("| Set | Metric | ANNdotNET | Median | Range | Most wall time | Most CPU time |")
     print("|---|---|---|---|---|---|---|")
-    for name, (_, metric, published) in PUBLISHED.items():
-        figures, seconds = zip(*(run(data, name, seed) for seed in SEEDS), strict=True)
-        middle = round(median(figures), 3)  # the published figures have three places
-        met = middle >= published if metric == "accuracy" else middle <= published
-        spread = f"{min(figures):.3f} to {max(figures):.3f}"
-        row = name, metric, published, middle, spread, f"{max(seconds):.0f} s"
-        print("", *row, "met" if met else "missed", sep=" | ", end=" |\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in PUBLISHED:
+            print(row(data, Path(folder), name), flush=True)
 
 
 if __name__ == "__main__":

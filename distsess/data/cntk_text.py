@@ -1,6 +1,5 @@
 """CNTK text: `7 |word 3:1 |# a comment |tag 0 1`, with streams, widths and sparsity inferred."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,12 +21,12 @@ from distsess.data.streams import (
     Stream,
     first,
     starts_of,
+    warn_once,
 )
 from distsess.errors import InputError
 
 _NUMBER = r"[-+]?[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?"
 _SEQUENCE_ID = re.compile(r"[0-9]{1,20}")
-log = logging.getLogger("distsess")
 
 Line = tuple[int, dict[str, str]]
 """A line's number, and the text of each stream on it."""
@@ -127,22 +126,23 @@ def _stream(source: Source, name: str, fields: _Fields, width: int, places: list
     if (sample := first(lengths == 0)) is not None:
         raise InputError(f"{source.path}, line {places[sample]}: the stream {name!r} is missing")
     if width:
-        values = _dense(fields.texts, width, source.dimension(name) is not None, fault)
+        values = _dense(source, name, fields.texts, width, fault)
     else:
         values = parse_pairs(fields.texts, _NUMBER, source.dimension(name), fault)
     return Stream(values, starts_of(lengths) if lengths.max() > 1 else None)
 
 
-def _dense(texts: list[str], width: int, declared: bool, fault: Fault) -> Any:
+def _dense(source: Source, name: str, texts: list[str], width: int, fault: Fault) -> Any:
     if width > MAX_DENSE_WIDTH:
         raise fault(0, f"wider than the limit of {MAX_DENSE_WIDTH:,} dense values")
     given, starts = parse_numbers(texts, _NUMBER, fault)
-    counts = np.diff(starts)
+    counts, declared = np.diff(starts), source.dimension(name)
     origin = "reader.dimensions" if declared else "its first line (or set reader.dimensions)"
     if (step := first(counts > width)) is not None:
         raise fault(step, f"{counts[step]} values, but the width is {width} by {origin}")
     if not declared and (step := first(counts < width)) is not None:
-        log.warning("%s", fault(step, f"{counts[step]} of {width} values; the rest are zeros"))
+        padded = fault(step, f"{counts[step]} of {width} values; the rest are zeros")
+        warn_once(source.path, name, padded)
     values = np.zeros((len(texts), width))
     values[np.arange(width) < counts[:, None]] = given
     return values

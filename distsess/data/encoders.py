@@ -1,6 +1,5 @@
 """Fitted, JSON-like recipes that turn streams into the matrices that a network takes."""
 
-import logging
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -12,14 +11,13 @@ from scipy import sparse
 
 from distsess.control.sections import Section
 from distsess.data.cells import labels, numbers
-from distsess.data.streams import Chunk, Stream, first, starts_of
+from distsess.data.streams import Chunk, Stream, first, starts_of, warn_once
 
 _WIDEST_DENSE_ONE_HOT = 256
-log = logging.getLogger("distsess")
 
 
 class Numbers(Section):
-    """Standardised. A missing value becomes the mean, and sets a flag if training had any."""
+    """Standardised. A missing value then becomes 0, and sets a flag if training had any."""
 
     kind: Literal["numbers"] = "numbers"
     name: str
@@ -57,7 +55,9 @@ class Categories(Section):
         known = codes >= 0
         if self.complete and (at := first(~known)) is not None:
             problem = f"{stream.values[at].as_py()[:40]!r} is not in the training data"
-            log.warning("%s", chunk.fault(self.name, at, f"{problem}, so it is left out"))
+            warn_once(
+                chunk.path, self.name, chunk.fault(self.name, at, f"{problem}, so it is left out")
+            )
         rows = np.ones(known.sum()), codes[known], starts_of(known)
         return Stream(sparse.csr_array(rows, (len(codes), self.width)), stream.starts)
 

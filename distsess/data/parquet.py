@@ -27,6 +27,7 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
             values = sum(group.column(i).num_values for i in range(group.num_columns))
             step = max(1, CHUNK_VALUES * max(1, group.num_rows) // max(100, values))
             for batch in file.iter_batches(step):
+                batch.validate(full=True)
                 streams = {
                     name: partial(_stream, column, partial(_fault, source.path, done, name))
                     for name, column in zip(batch.schema.names, batch.columns, strict=True)
@@ -34,7 +35,7 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
                 }
                 yield Chunk(source.path, "row", done + 1 + np.arange(len(batch)), streams)
                 done += len(batch)
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{source.path}, row {done + 1}: not valid Parquet: {error}") from None
 
 

@@ -1,5 +1,6 @@
 """What every table reader yields: chunks of samples, as named streams."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -22,6 +23,8 @@ CHUNK_VALUES = 1_000_000
 Indices = NDArray[np.int64]
 Fault = Callable[[int, str], InputError]
 """The error for a problem with the row at some position."""
+
+_warned: set[tuple[str, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,13 @@ class Chunk:
     @cached_property
     def _by_folded_name(self) -> dict[str, str]:
         return {folded(name): name for name in reversed(list(self.streams))}
+
+
+def warn_once(path: str, name: str, problem: InputError) -> None:
+    """A stream that is odd in one chunk tends to be so in all of them, and in every pass."""
+    if (path, name) not in _warned:
+        _warned.add((path, name))
+        logging.getLogger("distsess").warning("%s", problem)
 
 
 def folded(name: str) -> str:

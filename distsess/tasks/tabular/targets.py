@@ -1,6 +1,5 @@
 """What a table's network predicts: how each target is encoded, scored and reported."""
 
-import logging
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -14,11 +13,9 @@ from distsess.control.sections import Section
 from distsess.control.sums import Sum, Sums
 from distsess.data.cells import labels, numbers
 from distsess.data.encoders import codes_of, dense
-from distsess.data.streams import Chunk, Stream, first
+from distsess.data.streams import Chunk, Stream, first, warn_once
 from distsess.engine import metrics
 from distsess.tasks.tabular.options import Loss
-
-log = logging.getLogger("distsess")
 
 
 class Classes(Section):
@@ -48,7 +45,7 @@ class Classes(Section):
             codes = codes_of(stream, pa.array(self.labels, pa.string()))
         if (row := first(codes < 0)) is not None:
             problem = "this class is not in the training data, so it always counts as a miss"
-            log.warning("%s", chunk.fault(self.name, row, problem))
+            warn_once(chunk.path, self.name, chunk.fault(self.name, row, problem))
         return Stream(codes[:, None])
 
     def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Tensor, Sums]:
