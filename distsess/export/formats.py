@@ -1,6 +1,7 @@
 """Writes a candidate to a folder, which appears whole or not at all."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -46,6 +47,7 @@ def _write_safetensors(loaded: LoadedRun, folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "assets.json").write_text(json.dumps(loaded.task.assets))
     (folder / "config.yaml").write_text(yaml.safe_dump(loaded.config.recorded(), sort_keys=False))
+    shutil.copymode(folder / "config.yaml", folder / "model.safetensors")  # it is made owner-only
 
 
 def _write_huggingface(loaded: LoadedRun, folder: Path) -> None:

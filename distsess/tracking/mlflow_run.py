@@ -201,7 +201,7 @@ def _tags_of(event: Event) -> dict[str, str]:
         facts |= {"parameters": event.parameters, "outcome": "running"}
     if isinstance(event, Finished):
         facts = {"outcome": ": ".join(filter(None, [event.result.state, event.result.reason]))}
-    return {name: _shortened(str(value)) for name, value in facts.items()}
+    return {name: _shortened(redact(str(value))) for name, value in facts.items()}
 
 
 def _parameters(config: Mapping[str, Any]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from distsess.control.events import Event, RolledBack, Started, Trained, Validated
 from distsess.control.result import Result
+from distsess.redaction import redact
 
 KEPT, ABANDONED, SHADE = "#1f5fa8", "#9aa0a6", "#f0f1f3"
 READING, CANDIDATE, ROLLBACK, INK = "#7fb2e5", "#1a9150", "#d1492e", "#444a52"
@@ -160,7 +161,7 @@ def _restarts(axes: Axes, starts: list[Started]) -> None:
 
 
 def _summary(result: Result, windows: list[Validated]) -> str:
-    reason = f" ({_cut(result.reason, 50)})" if result.reason else ""
+    reason = f" ({_cut(redact(result.reason), 50)})" if result.reason else ""
     count = len(result.rollbacks)
     run = (
         f"{result.state.capitalize()}{reason}: {result.spent.updates:,} updates in "

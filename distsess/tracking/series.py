@@ -82,8 +82,10 @@ def _speed(event: Trained) -> dict[str, float]:
     training = event.seconds.get("data", 0.0) + event.seconds.get("step", 0.0)
     if training <= 0:
         return {}
-    amounts = {"samples": event.samples, "targets": event.count}
-    return {f"speed/{name}_per_second": amount / training for name, amount in amounts.items()}
+    speed = {"speed/samples_per_second": event.samples / training}
+    if event.count != event.samples:
+        speed["speed/targets_per_second"] = event.count / training
+    return speed
 
 
 def _under(section: str, values: Mapping[str, float]) -> dict[str, float]:

@@ -22,6 +22,7 @@ def test_safetensors_hold_tied_weights_and_all_that_rebuilds_the_model(tmp_path,
     text = write(tmp_path / "new.txt", sentences(5, seed=1))
     (expected,) = open_candidate(train(work, language_model(work))).predict(text)
     export_alone(work, out, "safetensors")
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
 
     task = build_task(ds.Config.from_yaml(out / "config.yaml").task)
     task.assets = json.loads((out / "assets.json").read_text())
