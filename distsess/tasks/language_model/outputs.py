@@ -24,6 +24,8 @@ class Softmax(nn.Linear):
 
     def losses(self, features: Tensor, targets: Tensor) -> Tensor:
         """Minus the log-probability of each target."""
+        if torch.compiler.is_compiling():  # the compiler fuses, and plans memory, by itself
+            return F.cross_entropy(super().forward(features), targets, reduction="none")
         if torch.is_grad_enabled():
             return self._fused(features, targets)
         rows = max(64, _LOGITS_AT_ONCE["cpu" if features.is_cpu else "gpu"] // self.out_features)

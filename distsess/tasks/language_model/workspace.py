@@ -23,7 +23,7 @@ class Workspace(threading.local):
         """Uninitialised. Each row starts on a cache line, where MKL fills it 1.4 times as fast."""
         stride = columns + -columns % 16
         size = rows * stride * like.element_size()
-        if not like.is_cpu or not size or self._loan() is not None:
+        if torch.compiler.is_compiling() or not like.is_cpu or not size or self._loan() is not None:
             return like.new_empty(rows, stride)[:, :columns]
         if size > len(self._memory):
             self._memory = torch.empty(size + size // 4, dtype=torch.uint8).numpy()

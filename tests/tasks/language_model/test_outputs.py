@@ -61,6 +61,13 @@ def test_autocast_stays_close_to_full_precision(device):
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.05)
 
 
+def test_it_can_be_compiled():
+    layer, features, targets = problem(torch.float64)
+    losses = torch.compile(layer.losses, backend="eager", fullgraph=True)(features, targets)
+    expected = with_gradients(plain(layer, features, targets), layer, features)
+    torch.testing.assert_close(with_gradients(losses, layer, features), expected)
+
+
 @torch.no_grad()
 def test_evaluation_in_chunks_changes_nothing(monkeypatch):
     monkeypatch.setitem(outputs._LOGITS_AT_ONCE, "cpu", 1)
