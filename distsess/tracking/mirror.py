@@ -84,13 +84,19 @@ class Mirror:
                 self._attachment.start()
             self._ending.set()
 
-    def close(self, timeout: float) -> bool:
-        """Waits at most `timeout` seconds, and says whether everything was sent."""
+    def close(self, timeout: float, *, patient: bool = False) -> bool:
+        """Waits at most `timeout` seconds, and says whether everything was sent.
+
+        If `patient`, the limit is only on MLflow's first answer: a slow server or a large model
+        would otherwise be cut off at the same place each time.
+        """
         self._ending.set()
         if not self._thread.ident:
             return False
         reserve = min(SECONDS_TO_LET_GO, timeout / 2)
         self._thread.join(timeout - reserve)
+        if patient and self._remembered:
+            self._thread.join()  # each request has its own time limit
         self._abandoned = True
         if sidecar := self._sidecar:
             sidecar.kill()
@@ -141,6 +147,7 @@ class Mirror:
         sidecar.call("send")
         end = self._events[self._handed - 1]
         if last and isinstance(end, Finished):
+            self._lacking = "only this run's artifacts; the next `train` sends them"
             sidecar.call("upload_report", end.result)
             if self._attachment:
                 self._send_attachment(sidecar, self._attachment)
@@ -163,7 +170,6 @@ class Mirror:
             self._sidecar = None
 
     def _send_attachment(self, sidecar: Sidecar, attachment: Attachment) -> None:
-        self._lacking = "only the model; run `train` again, or `distsess export --format mlflow`"
         attachment.join()
         if attachment.failure is None:
             sidecar.call("upload", attachment.folder)

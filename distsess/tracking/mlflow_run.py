@@ -225,9 +225,9 @@ def _shortened(text: str) -> str:
 
 def _in_short(error: BaseException) -> str:
     """MLflow wraps a plain "Connection refused" in four layers of text."""
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, OSError) and cause.strerror:
-            return str(cause)
-        cause = cause.__cause__ or cause.__context__
+    chain = [error]
+    while cause := chain[-1].__cause__ or chain[-1].__context__:
+        chain.append(cause)
+    if any(isinstance(cause, OSError) for cause in chain):
+        error = chain[-1]
     return _shortened(re.sub(r"\s+", " ", redact(str(error))).strip())

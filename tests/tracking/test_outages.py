@@ -33,7 +33,7 @@ def test_trouble_at_any_time_delays_nothing_and_loses_nothing(server_port):
         if not healthy_events:
             wait_until(lambda: relay.connections)
         began = time.monotonic()
-        assert not mirror.close(2)
+        assert not mirror.close(2, patient=mode == "hung" and not healthy_events)
         assert time.monotonic() - began < 2.5
         assert not any(complete for _, complete in mirrored.remembered)
 
@@ -67,10 +67,12 @@ def test_a_server_that_comes_back_catches_up_and_sees_no_secret(
     relay.mode = "up"
     mirrored.wait_for("epoch/loss")
     assert mirrored.series()["train/loss"] == story.LOSSES
+    relay.mode = "slow"
     mirror(finished())
-    assert mirror.close(PATIENCE)
+    assert mirror.close(1, patient=True)
 
-    assert len(caplog.messages) == 1
+    (warning,) = caplog.messages
+    assert "Max retries exceeded" not in warning
     assert b"Basic " + base64.b64encode(b"me:in-the-uri") in relay.requests
     stored = b"".join(path.read_bytes() for path in server_folder.rglob("*") if path.is_file())
     assert b"Bearer ***" in stored
