@@ -14,6 +14,7 @@ from distsess.control.plan import Plan
 from distsess.control.result import Result
 from distsess.control.sums import added
 from distsess.control.timeline import Progress
+from distsess.engine.cut import cut
 from distsess.engine.datasets import checked_dataset, open_datasets
 from distsess.engine.devices import local_device
 from distsess.engine.group import Group
@@ -68,10 +69,12 @@ class LoadedRun:
         return Evaluation(len(dataset), metrics, counts)
 
     def predict(self, data: str | None) -> Iterator[dict[str, Any]]:
-        for batch in self.batches(self.dataset(data)):
-            with torch.no_grad(), self._measurer.autocast():
-                outputs = self.task.predict(self.model, batch)
-            yield dict(outputs) if isinstance(outputs, Mapping) else {"output": outputs}
+        for batch in self._read(self.dataset(data)):
+            offsets = cut(batch.size, self.config.batch.micro_size, workers=1)
+            for part, inputs in batch.mine.items():
+                with torch.no_grad(), self._measurer.autocast():
+                    outputs = self.task.predict(self.model, self._measurer.placed(inputs))
+                yield _one_each(outputs, len(offsets[part]))
 
     def _read(self, dataset: Dataset) -> Iterator[Batch]:
         """All of `dataset`, in order."""
@@ -131,6 +134,18 @@ def _names_code(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value.get("factory")) or _names_code(list(value.values()))
     return isinstance(value, list) and any(map(_names_code, value))
+
+
+def _one_each(outputs: Any, samples: int) -> dict[str, Any]:
+    named = dict(outputs) if isinstance(outputs, Mapping) else {"output": outputs}
+    for name, value in named.items():
+        shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+        if tuple(shape[:1]) != (samples,):
+            raise InputError(
+                f"predict(): {name!r} must be a tensor or list with one entry for each of the "
+                f"{samples} samples. Give the task a predict(model, batch) method that returns one."
+            )
+    return named
 
 
 def _whole(count: float) -> float:

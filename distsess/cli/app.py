@@ -46,6 +46,7 @@ def _about(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app(prog_name="distsess")
     except (InputError, RunError) as error:

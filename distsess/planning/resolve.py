@@ -78,7 +78,7 @@ def with_choices(plan: Plan, recorded: Mapping[str, Any]) -> Plan:
 
 def _goal(plan: Plan) -> str | None:
     validation = plan.config.validation
-    goal = validation.goal or KNOWN_GOALS.get(validation.metric)
+    goal = validation.goal or KNOWN_GOALS.get(validation.metric.rpartition("/")[2])
     if goal is None and plan.validates:
         raise InputError(
             f"validation.goal: say whether {validation.metric!r} is better at its min or its max"

@@ -34,9 +34,12 @@ class Folder:
         """Refuses, without writing, a place where no run could be kept."""
         if self.remote:
             bucket = self._root.partition("/")[0]
-            with self._doing("reach", ""):
-                if self._system.get_file_info(bucket).type == fs.FileType.NotFound:
-                    raise InputError(f"run_dir: there is no bucket {bucket!r}")
+            try:
+                found = self._system.get_file_info(bucket).type != fs.FileType.NotFound
+            except OSError as error:
+                raise InputError(f"run_dir: cannot reach {self.display()}: {error}") from None
+            if not found:
+                raise InputError(f"run_dir: there is no bucket {bucket!r}")
             return
         nearest = next(path for path in (Path(self.uri), *Path(self.uri).parents) if path.exists())
         if not nearest.is_dir():

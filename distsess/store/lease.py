@@ -19,11 +19,13 @@ import psutil
 
 from distsess.errors import InputError, RunError
 from distsess.store.folder import Folder, StorageError
+from distsess.store.manifest import list_commits
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0
 """A holder on another machine counts as dead once its heartbeat has stood still this long."""
 _LEASE, _STOP = "lease.json", "stop"
+_held_here: set[str] = set()  # on a full disk, a release cannot be written down
 
 
 class FencedError(RunError):
@@ -46,6 +48,8 @@ class Holder:
             return False
         if self.machine != _this_machine():
             return time.time() - self.beat < 4 * SILENCE_SECONDS
+        if self.pid == os.getpid():
+            return self.session in _held_here
         try:
             process = psutil.Process(self.pid)
             return abs(process.create_time() - self.born) < 2 and process.status() != "zombie"
@@ -88,7 +92,8 @@ class Attempt:
         newest = self._newest()
         if not take_over and folder.read(_attempt_name(newest)) != session.encode():
             raise self._fenced()
-        self.number = newest + 1
+        # Above every commit too, in case the folder was copied without its attempts.
+        self.number = 1 + max([newest, *(stamp.attempt for stamp in list_commits(folder))])
         if not folder.create(_attempt_name(self.number), session.encode()):
             raise self._fenced()
 
@@ -115,11 +120,13 @@ class Lease:
         self._holder = Holder(self.session, _this_machine(), os.getpid(), born, time.time())
         self.attempt = Attempt(folder, self.session, take_over=True)
         self._write()
+        _held_here.add(self.session)
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="distsess-lease", daemon=True)
         self._heart.start()
 
     def release(self, failure: str | None = None) -> None:
+        _held_here.discard(self.session)
         self._released.set()
         self._heart.join(2 * BEAT_SECONDS)
         self._holder = replace(self._holder, released=True, failure=failure)

@@ -1,0 +1,120 @@
+import ipaddress
+import re
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from distsess.store.record import read_run
+from tests.support.command import (
+    committed_updates,
+    distsess,
+    finish,
+    start,
+    wait_until,
+    write_config,
+)
+from tests.support.outside import ROOT, program
+from tests.support.toy import essence, train, train_on
+
+pytestmark = pytest.mark.cluster
+TWO = {"cluster": {"workers": 2}}
+
+
+def alive(processes):
+    living = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                living.append(process)
+    return living
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_it_stays_on_loopback_behind_a_token_and_dies_with_its_driver(tmp_path):
+    (tmp_path / "pause").write_text("0.2")
+    (home := tmp_path / "home").mkdir()
+    config = write_config(tmp_path, task="tests.support.odd_tasks:Slow", **TWO)
+    process = start("train", config, cwd=tmp_path, env={"HOME": str(home)})
+    try:
+        wait_until(lambda: committed_updates(tmp_path / "run") >= 2)
+        family = psutil.Process(process.pid).children(recursive=True)
+        sockets = [each for member in alive(family) for each in member.net_connections()]
+        (head,) = (member for member in family if member.name() == "gcs_server")
+        environment = head.environ()
+    finally:
+        process.kill()
+    assert len(sockets) > 10
+    assert [each for each in sockets if not is_loopback(each.laddr.ip)] == []
+    assert environment["RAY_AUTH_MODE"] == "token" and len(environment["RAY_AUTH_TOKEN"]) == 64
+    wait_until(lambda: not alive(family), seconds=20)
+    assert read_run(str(tmp_path / "run")).result.reason == "killed"
+    assert list(home.iterdir()) == []
+
+
+def test_a_whole_run_calls_nothing_outside_and_leaves_nothing_behind(tmp_path):
+    """Traced inside a network namespace, so that even a failure here would send nothing."""
+    isolated = [program("unshare"), "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if subprocess.run([*isolated, "true"], check=False, capture_output=True).returncode:
+        pytest.skip("needs root, for a network namespace")
+    trace, mark = tmp_path / "trace", uuid.uuid4().hex
+    tracer = [program("strace"), "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", trace]
+    config = write_config(tmp_path, tracking={"enabled": True}, **TWO)
+    result, messages = distsess(
+        "train", config, "--json", prefix=isolated + tracer, env={"MARK": mark}, cwd=tmp_path
+    )
+    assert result["weights_sha256"] == train_on(2, tmp_path / "plain").weights_sha256
+    calls = re.findall(r'port=htons\((\d+)\).*?"([\d.:a-f]+)"', trace.read_text())
+    assert len(calls) > 10
+    assert [call for call in calls if call[0] == "53" or not is_loopback(call[1])] == []
+    assert not re.search(r"INFO|pid=|Warning", messages)
+    marked = (p for p in psutil.process_iter(["environ"]) if mark in str(p.info["environ"]))
+    assert alive(marked) == []
+
+
+def test_a_dead_worker_and_a_stuck_one_are_restarted(tmp_path):
+    config = write_config(
+        tmp_path,
+        task="tests.support.odd_tasks:Unlucky",
+        callbacks=["tests.support.odd_tasks:arm_second_attempt"],
+        reproducible=True,
+        cluster={"workers": 2, "timeout": "20 seconds"},
+    )
+    _, messages = distsess("train", config, cwd=tmp_path)
+    assert messages.count("Lost a worker") == messages.count("Resuming on 2 workers") == 2
+    assert "armed" in messages
+    unbroken = train(tmp_path / "unbroken", reproducible=True)
+    assert essence(read_run(str(tmp_path / "run")).result) == essence(unbroken)
+
+
+def test_restarts_are_bounded(tmp_path):
+    cluster = {"workers": 2, "max_restarts": 0}
+    config = write_config(tmp_path, task="tests.support.odd_tasks:Unlucky", cluster=cluster)
+    _, messages = distsess("train", config, cwd=tmp_path, status=1)
+    assert "cluster.max_restarts (0)" in messages
+    assert read_run(str(tmp_path / "run")).result.state == "failed"
+
+
+def test_a_users_error_is_shown_once_and_not_retried(tmp_path):
+    config = write_config(tmp_path, task="tests.support.odd_tasks:Broken", **TWO)
+    _, messages = finish(start("train", config, cwd=tmp_path), status=1)
+    assert messages.count("Traceback") == messages.count("ZeroDivisionError: my own") == 1
+    assert re.findall(r'File ".*/(.*)"', messages) == ["odd_tasks.py"]
+    assert (tmp_path / "attempts").read_text() == "x"
+    assert read_run(str(tmp_path / "run")).result.reason == "ZeroDivisionError: my own mistake"
+
+
+def test_one_worker_needs_neither_ray_nor_mlflow(tmp_path):
+    script = (
+        "import sys; sys.modules.update(ray=None, mlflow=None)\n"
+        "from tests.support.toy import train\n"
+        f"print(train({str(tmp_path)!r}, tracking={{'enabled': True}}).state)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT) == b"finished\n"

@@ -1,0 +1,109 @@
+import shutil
+
+import pytest
+
+import distsess as ds
+from distsess.store.folder import Folder
+from distsess.store.manifest import list_commits, read_manifest
+from distsess.store.record import read_run
+from tests.support.toy import Toy, contents, essence, train
+
+STEADY = {"validation": {"patience": None}, "checkpoint": {"every": "5 updates"}}
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def remove(path):
+    path.unlink()
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    train(folder / "short", stop={"max_epochs": 2}, **STEADY)
+    return folder / "short", train(folder / "long", stop={"max_epochs": 3}, **STEADY)
+
+
+def commits(run):
+    folder = Folder(str(run))
+    return [(stamp, read_manifest(folder, stamp)) for stamp in list_commits(folder)]
+
+
+@pytest.mark.parametrize("damage", [truncate, flip, remove])
+@pytest.mark.parametrize("part", ["manifest", "snapshot", "history"])
+def test_a_damaged_commit_falls_back_and_names_the_file(tmp_path, runs, damage, part, capsys):
+    run = shutil.copytree(runs[0], tmp_path / "run")
+    stamp, newest = commits(run)[0]
+    name = {
+        "manifest": stamp.manifest,
+        "snapshot": newest.snapshots["current"].files[0].name,
+        "history": newest.history[0].name,
+    }[part]
+    damage(run / name)
+    assert essence(train(run, stop={"max_epochs": 3}, **STEADY)) == essence(runs[1])
+    assert f"older commit: {run / name} is" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("damage", [flip, remove])
+@pytest.mark.parametrize("directory", ["commits", "snapshots"])
+def test_with_nothing_intact_it_fails_and_deletes_nothing(tmp_path, runs, directory, damage):
+    run = shutil.copytree(runs[0], tmp_path / "run")
+    for path in list((run / directory).iterdir()):
+        damage(path)
+    before = contents(run)
+    with pytest.raises(ds.RunError, match=f"(?s)no commit .* is intact.*{directory}/"):
+        train(run, **STEADY)
+    assert contents(run) == before
+
+
+def test_it_never_falls_back_to_before_the_first_update(tmp_path):
+    train(tmp_path, stop={"max_updates": 2}, checkpoint={"keep": "all"})
+    for path in (tmp_path / "snapshots").iterdir():
+        flip(path)
+    with pytest.raises(ds.RunError, match="no commit"):
+        train(tmp_path)
+
+
+def test_a_damaged_candidate_is_never_loaded(tmp_path, runs):
+    run = shutil.copytree(runs[0], tmp_path / "run")
+    for path in (run / "snapshots").iterdir():
+        flip(path)
+    with pytest.raises(ds.RunError, match="is damaged"):
+        ds.load(run, Toy())
+
+
+@pytest.mark.parametrize("name", ["lease.json", "history.csv", "attempts/00000002"])
+def test_files_outside_the_commits_do_not_matter(tmp_path, runs, name):
+    run = shutil.copytree(runs[0], tmp_path / "run")
+    truncate(run / name)
+    assert essence(train(run, stop={"max_epochs": 3}, **STEADY)) == essence(runs[1])
+
+
+def test_a_copy_without_the_attempts_still_moves_forward(tmp_path, runs):
+    run = shutil.copytree(runs[0], tmp_path / "run")
+    train(run, stop={"max_updates": 23}, **STEADY)
+    shutil.rmtree(run / "attempts")
+    train(run, stop={"max_updates": 26}, **STEADY)
+    assert read_run(str(run)).result.spent.updates == 26
+
+
+@pytest.mark.parametrize("keep", [1, 3])
+def test_retention_keeps_distinct_states_and_always_the_candidate(tmp_path, keep):
+    (tmp_path / "snapshots").mkdir()
+    (tmp_path / "snapshots/mine.h5").write_text("a user's own file")
+    changes = {"validation": {"patience": None, "min_improvement": 9}, "stop": {"max_epochs": 3}}
+    result = train(tmp_path, checkpoint={"keep": keep}, **changes)
+    kept = commits(tmp_path)
+    assert [manifest.state.current for _, manifest in kept] == [33, 32, 31][:keep]
+    assert result.candidate.epoch == 1 and ds.load(tmp_path, Toy())
+    named = {file.name for _, manifest in kept for file in manifest.files} | {"snapshots/mine.h5"}
+    folder = Folder(str(tmp_path))
+    assert {*folder.names("snapshots"), *folder.names("history")} == named

@@ -1,0 +1,144 @@
+"""A fault at every operation of the store leaves the old commit or the new one."""
+
+import errno
+import fcntl
+import itertools
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import distsess as ds
+from distsess import files
+from distsess.store.folder import Folder
+from distsess.store.lease import FencedError, Lease
+from distsess.store.record import read_run
+from distsess.store.recovery import recover
+from tests.support.toy import Toy, contents, essence, train
+
+SHORT = {
+    "validation": {"every": "3 updates", "readings": 3, "min_improvement": 9},
+    "stop": {"max_updates": 7},
+    "checkpoint": {"every": "5 updates"},
+}
+
+
+class PowerCut(BaseException):
+    pass
+
+
+def cut_power_at(monkeypatch, number):
+    """From the store's `number`th step on, nothing more reaches the disk: not even clean-up."""
+    counter, done = itertools.count(1), []
+
+    def guard(owner, name):
+        original = getattr(owner, name)
+
+        def guarded(*arguments, **keywords):
+            if threading.current_thread().name == "distsess-lease":
+                return None  # beats come by the clock, and would shift the count
+            if done or next(counter) == number:
+                done.append(name)
+                raise PowerCut
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, guarded)
+
+    for owner, name in (
+        (Folder, "create"),
+        (Folder, "delete"),
+        (Folder, "publish"),
+        (files, "sync"),
+    ):
+        guard(owner, name)
+    monkeypatch.setattr(Path, "unlink", lambda *_, **__: None)
+    return done
+
+
+def test_a_power_cut_at_every_step(tmp_path, monkeypatch):
+    unbroken, reached = train(tmp_path / "unbroken", **SHORT), []
+    assert unbroken.rollbacks
+    for number in itertools.count(1):
+        run = tmp_path / str(number)
+        with monkeypatch.context() as patch:
+            cut = cut_power_at(patch, number)
+            with suppress(PowerCut):
+                train(run, **SHORT)
+        if not cut:
+            break
+        last = recover(Folder(str(run)))
+        assert not last or all("cut short" in problem for problem in last.problems)
+        reached.append(last.manifest.state.spent.updates if last else 0)
+        assert essence(train(run, **SHORT)) == essence(unbroken)
+    assert len(reached) > 60
+    assert reached == sorted(reached), "a commit that had landed was lost"
+    assert set(reached) == {0, 3, 5, 6, 7}
+
+
+def test_it_needs_no_file_locks(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(fcntl, "lockf", refuse)
+    result = train(tmp_path, **SHORT)
+    with open(result.candidate.path, "rb") as held:  # noqa: PTH123
+        monkeypatch.undo()
+        fcntl.flock(held, fcntl.LOCK_EX)  # HDF5's own locking would now fail
+        assert ds.load(tmp_path, Toy())
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=2m", "none", disk], check=False
+    ).returncode:
+        pytest.skip("needs the right to mount a small file system")
+    yield disk
+    subprocess.run(["umount", "-l", disk], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root on Linux")
+@pytest.mark.parametrize("room", [0, 12_000])
+def test_a_full_disk_keeps_the_last_commit(tmp_path, small_disk, room):
+    def fill(event):
+        if isinstance(event, ds.Trained) and event.spent.updates == 14:
+            with (small_disk / "filler").open("wb", buffering=0) as filler:
+                filler.truncate(max(0, filler.write(bytes(2**22)) - room))
+
+    with pytest.raises(ds.RunError, match=r"No space left on device\. The last commit is whole"):
+        train(small_disk / "run", callbacks=[fill])
+    assert recover(Folder(str(small_disk / "run"))).manifest.state.spent.updates >= 12
+    (small_disk / "filler").unlink()
+    assert essence(train(small_disk / "run")) == essence(train(tmp_path / "unbroken"))
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    def intrude(event):
+        if isinstance(event, ds.Validated):
+            assert read_run(str(tmp_path)).result.state == "running"
+            with pytest.raises(ds.InputError, match=f"being trained by process {os.getpid()}"):
+                train(tmp_path, **SHORT)
+            refused.append(True)
+
+    refused = []
+    assert train(tmp_path, callbacks=[intrude], **SHORT).state == "finished"
+    assert refused
+
+
+def test_a_stale_writer_is_fenced(tmp_path):
+    def take_over(event):
+        if isinstance(event, ds.Committed) and event.spent.updates >= 3 and not after:
+            Lease(Folder(str(tmp_path)), on_stop=print).release()
+            after.update(contents(tmp_path))
+
+    after = {}
+    with pytest.raises(FencedError):
+        train(tmp_path, callbacks=[take_over], checkpoint={"every": None})
+    assert contents(tmp_path) == after

@@ -1,0 +1,131 @@
+"""Against SeaweedFS, a real S3 server."""
+
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack
+
+import pytest
+from pyarrow import fs
+
+import distsess as ds
+from distsess.store import lease, writer
+from distsess.store.folder import Folder
+from distsess.store.record import read_run
+from tests.support.outside import free_port, program
+from tests.support.toy import Toy, essence, killed_on, settings, train, train_on
+
+pytestmark = pytest.mark.cluster
+SECRET = "s3cr3t-s3cr3t"
+SHORT = {"checkpoint": {"every": "5 updates"}, "reproducible": True}
+
+
+class Server:
+    def __init__(self, folder):
+        with ExitStack() as stack:  # held together, so that all differ
+            held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
+            ports = iter([listener.getsockname()[1] for listener in held])
+        self.command = [program("weed"), "server", f"-dir={folder}", "-s3", "-s3.port.iceberg=0"]
+        self.command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+        self.command += ["-master.volumeSizeLimitMB=16", "-volume.max=0"]
+        for part in ("master", "volume", "filer", "s3"):
+            self.port = next(ports)
+            self.command += [f"-{part}.port={self.port}", f"-{part}.port.grpc={next(ports)}"]
+
+    def uri(self, path, port=None):
+        query = f"endpoint_override=127.0.0.1:{port or self.port}&scheme=http&region=us-east-1"
+        return f"s3://key:{SECRET}@{path}?{query}"
+
+    def start(self):
+        environment = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": SECRET}
+        quiet = subprocess.DEVNULL
+        self.process = subprocess.Popen(self.command, env=environment, stdout=quiet, stderr=quiet)
+        self.files, _ = fs.FileSystem.from_uri(self.uri("bucket") + "&allow_bucket_creation=true")
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                self.files.create_dir("bucket")
+                with self.files.open_output_stream("bucket/ready") as stream:
+                    return stream.write(b"yes")
+            except OSError:
+                assert time.monotonic() < deadline and self.process.poll() is None
+                time.sleep(0.3)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return essence(train(tmp_path_factory.mktemp("run"), **SHORT))
+
+
+def test_kill_resize_damage_and_load(server, unbroken, capsys):
+    run = server.uri("bucket/killed")
+    killed_on(2, run, lambda event: event.spent.updates > 18, **SHORT)
+    folder = Folder(run)
+    newest = read_run(run).manifest.history[0].name
+    folder.write(newest, b"damaged")
+    result = train_on(3, run, **SHORT)
+    assert essence(result) == unbroken
+    assert result.candidate.path.startswith("s3://bucket/killed/snapshots/")
+    assert ds.load(run, Toy())[0].weight.shape == (8, 3)
+    assert len(folder.names("commits")) == 2
+    shown = capsys.readouterr().err
+    assert newest in shown and SECRET not in shown
+    assert not any(SECRET.encode() in folder.read(name) for name in folder.names())
+
+
+def test_input_files_stop_and_fresh(server):
+    with server.files.open_output_stream("bucket/text.txt") as stream:
+        stream.write(b"a b c\nb c d\n" * 20)
+    text, run = server.uri("bucket/text.txt"), server.uri("bucket/text")
+    task = {"name": "language_model", "train": text, "model": {"embedding": 4, "hidden": 4}}
+    config = settings(run, task=task, stop={"max_epochs": None}, **SHORT)
+
+    def stop(event):
+        if isinstance(event, ds.EpochEnded) and event.epoch == 1:
+            lease.ask_to_stop(Folder(run), lease.read_holder(Folder(run)))
+
+    result = ds.TrainingSession(config, callbacks=[stop]).train()
+    assert (result.state, result.reason) == ("interrupted", "distsess stop")
+    result = ds.TrainingSession(config.updated({"stop": {"max_epochs": 1}})).train(fresh=True)
+    assert result.spent.updates == 10
+    assert any(name.endswith(".h5") for name in Folder(run).names("old"))
+
+
+def test_a_wrong_bucket_or_endpoint_is_named(server):
+    with pytest.raises(ds.InputError, match="run_dir: there is no bucket 'nowhere'"):
+        train(server.uri("nowhere/run"))
+    with pytest.raises(ds.InputError, match="run_dir: cannot reach s3://bucket/run"):
+        train(server.uri("bucket/run", port=free_port()))
+
+
+def test_a_short_outage_is_waited_out_and_a_long_one_loses_no_commit(server, unbroken, monkeypatch):
+    run, outages = server.uri("bucket/outage"), []
+
+    def outage(event):
+        if isinstance(event, ds.Trained) and event.spent.updates == 7:
+            server.kill()
+            outages.append(threading.Timer(2, server.start))
+            outages[0].start()
+        if isinstance(event, ds.Trained) and event.spent.updates == 24:
+            outages[0].join()
+            monkeypatch.setattr(writer, "OUTAGE_SECONDS", 1)
+            server.kill()
+
+    with pytest.raises(ds.RunError, match="The last commit is whole"):
+        train(run, callbacks=[outage], **SHORT)
+    server.start()
+    assert read_run(run).result.spent.updates >= 15
+    assert essence(train(run, **SHORT)) == unbroken
