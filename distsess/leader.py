@@ -44,6 +44,7 @@ class Leader:
         self._coordinator, self._writer = coordinator, writer
         self._callbacks, self._host, self._assets = callbacks, host, assets
         self._config, self._recipe = coordinator.plan.config.recorded(), recipe
+        self._landing: deque[Event] = deque()
         callbacks.load_state_dict(writer.manifest.callbacks)
 
     def start(self, workers: int, device: str, parameters: int) -> None:
@@ -82,7 +83,7 @@ class Leader:
         return self._writer.weights(key)
 
     def commit(self, command: Commit) -> None:
-        self._writer.commit(
+        path = self._writer.commit(
             replace(
                 self._writer.manifest,
                 status=command.state,
@@ -93,6 +94,7 @@ class Leader:
                 callbacks=self._callbacks.state_dict(),
             )
         )
+        self._landing.append(self._coordinator.reporter.event(Committed, path=path))
         if command.state != "running":
             self._writer.wait()
 
@@ -101,8 +103,7 @@ class Leader:
         self._callbacks.deliver(event)
 
     def _announce_commits(self) -> None:
-        event = self._coordinator.reporter.event
-        self._announce([event(Committed, path=path) for path in self._writer.landed()])
+        self._announce([self._landing.popleft() for _ in range(self._writer.landed())])
 
     def _announce(self, events: list[Event]) -> None:
         """A callback's request may cause further events, which follow in turn."""

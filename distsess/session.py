@@ -49,7 +49,7 @@ def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
     if prepared.already_finished and not (prepared.last and prepared.last.problems):
         refuse_if_held(folder)
         logger.info("This run is already finished. Raise a budget under `stop` to continue it.")
-        catch_up(job, read_run(folder.uri), timeout=9)
+        catch_up(job, read_run(folder.uri))
         result = read_run(folder.uri).result
     else:
         with closing(launcher):
@@ -76,7 +76,7 @@ def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console)
                 record = read_run(folder.uri)
                 note = read_tracking(folder, record.run_id)
                 if record.result.state == "failed" and note and note["mlflow_run_id"]:
-                    catch_up(job, record, timeout=6)
+                    catch_up(job, record)
             raise
         except BaseException:
             lease.release()

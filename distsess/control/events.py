@@ -93,7 +93,7 @@ class EpochEnded(Event):
 
 @dataclass(frozen=True)
 class Committed(Event):
-    """A commit is safely stored."""
+    """A commit is safely stored. Its position is the commit's, though training has moved on."""
 
     path: str
 

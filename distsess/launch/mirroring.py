@@ -26,12 +26,15 @@ def open_mirror(job: Job, folder: Folder, run_id: str, history: Sequence[Event])
     return Mirror(config.tracking.uri, run_id, config.recorded(), history, remember, attach)
 
 
-def catch_up(job: Job, record: RunRecord, timeout: float) -> None:
-    """Sends what MLflow has missed of a run that has no worker any more."""
+def catch_up(job: Job, record: RunRecord) -> None:
+    """Sends what MLflow has missed of a run that has no worker any more.
+
+    For a finished run that is the command's only work, so it goes on while the server answers.
+    """
     note = read_tracking(record.folder, record.run_id)
     if note and note["complete"] and note["uri"] == job.plan.config.recorded()["tracking"]["uri"]:
         return
     if mirror := open_mirror(job, record.folder, record.run_id, record.history()):
         at, result = record.manifest.state.progress, record.result
         mirror(Finished(at.epoch, at.update, result.spent, result.learning_rate, result))
-        mirror.close(timeout)
+        mirror.close(9, patient=result.state == "finished")

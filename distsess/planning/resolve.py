@@ -22,13 +22,14 @@ REPRODUCIBLE_PARTS = 4
 def with_environment(config: Config) -> Config:
     run_dir = files.absolute(config.run_dir)
     beside = Path.cwd() if files.is_remote(run_dir) else Path(run_dir).parent
+    database = str(beside / "mlflow.db").replace("%", "%25").replace("?", "%3F")
     uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     return config.updated(
         {
             "run_dir": run_dir,
             "init_from": config.init_from and files.absolute(config.init_from),
             "cluster": {"address": config.cluster.address or os.environ.get("RAY_ADDRESS") or None},
-            "tracking": {"uri": uri or f"sqlite:///{beside / 'mlflow.db'}"},
+            "tracking": {"uri": uri or f"sqlite:///{database}"},
         }
     )
 

@@ -34,7 +34,7 @@ class Writer:
         self._unsaved: dict[int, Snapshot] = {}
         self._thread = ThreadPoolExecutor(1, "distsess-commit")
         self._in_flight: Future[Manifest] | None = None
-        self._landed: list[Stamp] = []
+        self._landed = 0
         self.manifest = last.manifest
         """The last commit that is known to be stored."""
 
@@ -56,27 +56,28 @@ class Writer:
         with verified(self._folder, file) as path:
             return read_snapshot(path).weights
 
-    def commit(self, manifest: Manifest) -> None:
-        """Starts to store `manifest` and the snapshots that its state names."""
+    def commit(self, manifest: Manifest) -> str:
+        """Starts to store `manifest` and the snapshots that it needs. Returns where it will be."""
         self.wait()
         self._stamp = replace(self._stamp, commit=self._stamp.commit + 1)
         self._history = [b"".join(self._history)]
         unsaved, self._unsaved = self._unsaved, {}
         work = partial(self._write, self._stamp, copy.deepcopy(manifest), unsaved, self._history[0])
         self._in_flight = self._thread.submit(self._through_outages, work)
+        return self._folder.display(self._stamp.manifest)
 
-    def landed(self) -> list[str]:
-        """The manifests stored since the last call. Raises what a background write raised."""
+    def landed(self) -> int:
+        """How many commits were stored since the last call. Raises what a background write raised."""
         if self._in_flight and self._in_flight.done():
             self.wait()
-        stamps, self._landed = self._landed, []
-        return [self._folder.display(stamp.manifest) for stamp in stamps]
+        count, self._landed = self._landed, 0
+        return count
 
     def wait(self) -> None:
         if in_flight := self._in_flight:
             self._in_flight = None
             self.manifest = in_flight.result()
-            self._landed.append(self._stamp)
+            self._landed += 1
 
     def close(self) -> None:
         self._thread.shutdown()
