@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from distsess.data.streams import Chunk, Stream, first
 
-NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _LARGEST = float(np.finfo(np.float32).max)
 # Amounts such as $5, 12 %, (3.5) or 1'200 were meant as numbers, though we do not read them.
 _AMOUNT = r"^[-+−(\p{Sc}\pZ]*[0-9][0-9.,'’\pZ]*([eE][-+]?[0-9]+)?[-)%\p{Sc}\pZ]*$"  # noqa: RUF001

@@ -10,9 +10,6 @@ from distsess.data.formats import read_chunks
 from distsess.data.source import Source
 
 SEEDED = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
     max_examples=40,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )

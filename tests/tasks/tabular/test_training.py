@@ -62,3 +62,17 @@ def test_iris_needs_only_its_files_and_target(tmp_path):
     }
     trained(tmp_path / "run", {**files, "target": "species"})
     assert open_candidate(str(tmp_path / "run")).evaluate(None).metrics["accuracy"] >= 0.85
+
+
+@pytest.mark.cluster
+def test_two_workers_with_loaders_and_a_resume_give_the_bits_of_one(tmp_path):
+    task = {"train": sequences(tmp_path / "t.ctf", 101, 0), "target": ["class", "flip"]}
+    task["types"] = {"flip": "number"}
+    settings = {"reproducible": True, "stop": {"max_epochs": 2}, "validation": {"per_epoch": 1}}
+    one = trained(tmp_path / "one", task, cluster={"threads": 1}, **settings)
+    trained(
+        tmp_path / "two", task, cluster={"threads": 1}, **settings | {"stop": {"max_epochs": 1}}
+    )
+    spread = {"cluster": {"workers": 2, "threads": 1}, "batch": {"loader_workers": 1}}
+    two = trained(tmp_path / "two", task, **spread, **settings)
+    assert (two.weights_sha256, two.validations) == (one.weights_sha256, one.validations)
