@@ -58,7 +58,7 @@ def _set_environment(request: Request) -> None:
         os.environ.setdefault(name, value)
     if request.fewest != request.most:
         # Ray still counts a dead node at first, and waits this long for the old size.
-        os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "10")
+        os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "2")
     if request.address:
         return
     # A head asks the cloud metadata addresses where it runs, unless this file is in its home.
@@ -71,6 +71,7 @@ def _set_environment(request: Request) -> None:
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_TRAIN_METRICS_ENABLED="0",
+        RAY_worker_niceness="0",  # at Ray's 15, any other busy program starves the workers
     )
     for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_AUTH_TOKEN_PATH"):
         os.environ.pop(name, None)

@@ -2,6 +2,8 @@
 
 import pickle
 import queue
+import re
+import signal
 import threading
 import time
 from concurrent.futures import Future
@@ -16,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from distsess.errors import RunError
 from distsess.launch.messages import Lost
 from distsess.launch.ray_cluster import connect
+from distsess.launch.ray_elastic import NodeWatch
 from distsess.launch.ray_relay import Relay
 from distsess.launch.ray_request import Placement, Request
 
@@ -26,6 +29,8 @@ def train(
     request: Request, home: str | None, link: Connection, inbox: queue.SimpleQueue[Any]
 ) -> None:
     resources = connect(request)
+    # Stopping a Ray job signals each of its processes, and this one must outlive the save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     link.send(None)  # ready
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     relay = Relay.options(scheduling_strategy=here).remote()
@@ -75,20 +80,17 @@ def _fit(trainer: DataParallelTrainer, fitted: Future[None]) -> None:
 def _pass_messages(
     relay: Any, link: Connection, inbox: queue.SimpleQueue[Any], fitted: Future[None], elastic: bool
 ) -> None:
-    reason, nodes, over = None, _live_nodes(), False
+    reason, watch, over = None, NodeWatch() if elastic else None, False
     while not over:
         over = fitted.done()
         if not inbox.empty():
             reason = inbox.get()
-        # Ray grows an elastic run by killing its workers unannounced, so commit ahead of it.
-        known, nodes = nodes, _live_nodes() if elastic else nodes
-        for message in ray.get(relay.collect.remote(reason, bool(nodes - known))):
+        messages = ray.get(relay.collect.remote(reason, bool(watch and watch.wants_commit())))
+        for message in messages:
             link.send_bytes(message)
+        if watch:
+            watch.overhear(messages)
         time.sleep(0.2)
-
-
-def _live_nodes() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
 def _train_worker(arguments: dict[str, Any]) -> None:
@@ -109,4 +111,6 @@ class _ReportLoss(UserCallback):
 def _cause(error: BaseException) -> str:
     for inner in getattr(error, "worker_failures", {}).values():
         error = inner
-    return str(error).strip().partition("\n")[0][:200]
+    # Gloo puts its source file in front and a paragraph of advice behind.
+    first_line = re.sub(r"^\[\S+\] ", "", str(error).strip().partition("\n")[0])
+    return first_line.partition(". ")[0].removesuffix(".")[:200]
