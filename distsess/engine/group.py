@@ -55,11 +55,9 @@ class Group:
 
     def broadcast_weights(self, weights: Weights | None) -> Weights:
         """Array by array, since pickling would hold two more copies of a large model."""
-        outline = weights and (
-            weights.structure,
-            {name: (a.data.shape, a.data.dtype.str, a.dtype) for name, a in weights.arrays.items()},
-        )
-        structure, layouts = self.broadcast(outline)
+        arrays = weights.arrays if weights else {}
+        layouts = {name: (a.data.shape, a.data.dtype.str, a.dtype) for name, a in arrays.items()}
+        structure, layouts = self.broadcast((weights.structure if weights else {}, layouts))
         if weights is None:
             empty = {n: Array(np.empty(s, held), dtype) for n, (s, held, dtype) in layouts.items()}
             weights = Weights(structure, empty)

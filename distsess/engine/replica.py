@@ -60,16 +60,16 @@ class Replica:
         asked = time.perf_counter()
         for batch in self._batches.take(command.start, command.sample_budget, command.updates):
             data_seconds += time.perf_counter() - asked
-            sums, check = self._update(batch, command.scale)
+            mine, check = self._update(batch, command.scale)
             places.append((batch.start, batch.size))
-            rows.append(sums)
+            rows.append(mine)
             checks.append(check)
             # Looking would stall a GPU, so there a leg runs on and its tail is thrown away.
             if check.is_cpu and not math.isfinite(check):
                 break
             asked = time.perf_counter()
         norms = torch.stack(checks).tolist()
-        steps = []
+        steps: list[Step] = []
         for (start, size), sums, norm in zip(places, self._add(on_host(rows)), norms, strict=False):
             if not math.isfinite(norm):
                 samples = self._training.order.samples(start.epoch, start.position, size)

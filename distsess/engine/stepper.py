@@ -17,7 +17,7 @@ _HOW_TO_RUN = ("params", "param_names", "lr", "fused", "foreach", "capturable")
 class Stepper:
     def __init__(self, task: Task, model: torch.nn.Module, config: OptimizerConfig) -> None:
         self._config = config
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names: dict[Any, str] = {p: name for name, p in model.named_parameters()}
         trainable = [parameter for parameter in self._names if parameter.requires_grad]
         if not trainable:
             raise InputError("the task's model has no parameter to train")
