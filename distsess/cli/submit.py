@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from distsess.cli.options import ConfigFile, Overrides
+from distsess.cli.train import INTERRUPTED
 from distsess.errors import InputError, RunError
 from distsess.redaction import redact
 
-_INTERRUPTED = 75
 _COMMAND_NOT_FOUND = 127
 
 
@@ -51,11 +51,12 @@ def _show(text: str) -> None:
 def _exit_as_the_job_did(job_id: str, status: int | None) -> None:
     if status is None:
         _show(f"job {job_id} was stopped; submit it again to resume\n")
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)
     if status == _COMMAND_NOT_FOUND:
         raise InputError("distsess is not installed on the cluster, or not on the PATH of its Ray")
     if status < 0:
         raise RunError(f"job {job_id} was killed by signal {-status}; submit it again to resume")
-    if status == 2 and (ignores := [n for n in (".gitignore", ".rayignore") if Path(n).exists()]):
+    ignores = [name for name in (".gitignore", ".rayignore") if Path(name).exists()]
+    if ignores and status not in (0, INTERRUPTED):
         _show(f"note: files named in {' and '.join(ignores)} were not sent with the job\n")
     raise typer.Exit(status)

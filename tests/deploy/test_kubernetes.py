@@ -69,7 +69,7 @@ def kubectl(tmp_path_factory):
 
 def dry_run(kubectl, text):
     flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=json"]
-    return kubectl("create", *flags, "--filename=-", text=text)
+    return kubectl("apply", "--server-side", "--force-conflicts", *flags, "--filename=-", text=text)
 
 
 def accepted(kubectl, text):
@@ -122,13 +122,25 @@ def test_the_examples_are_accepted_with_one_image_throughout(kubectl):
     assert images == {"registry.example.com/distsess:latest"}
 
 
+def test_the_documented_commands_create_a_job_and_a_server(kubectl, tmp_path):
+    (tmp_path / "s3.env").write_text("AWS_ACCESS_KEY_ID=a\nAWS_SECRET_ACCESS_KEY=b\n")
+    for command in (
+        ["create", "secret", "generic", "s3", f"--from-env-file={tmp_path}/s3.env"],
+        ["apply", "-f", ROOT / "deploy/kubernetes/examples/gpu-job.yaml"],
+        ["apply", "-k", ROOT / "deploy/kubernetes/examples"],
+    ):
+        result = kubectl(*command)
+        assert (result.returncode, result.stderr) == (0, "")
+    assert "language-model-" in kubectl("get", "rayjobs").stdout
+
+
 def test_these_checks_would_notice_a_fault(kubectl):
     made = job(config())
     worker = pod_templates(made)[1]
     del worker["spec"]["securityContext"]
     assert "violates PodSecurity" in dry_run(kubectl, as_pods([worker])).stderr
     made["spec"]["retries"] = 1
-    assert 'unknown field "spec.retries"' in dry_run(kubectl, json.dumps(made)).stderr
+    assert "spec.retries: field not declared" in dry_run(kubectl, json.dumps(made)).stderr
 
 
 _ASK_AS_EACH_HOST = """

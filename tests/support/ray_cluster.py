@@ -42,7 +42,7 @@ table inet cut {
 """
 
 
-def wait_until(condition, what, seconds=120):
+def wait_until(condition, what, seconds=300):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
@@ -79,7 +79,8 @@ class Machine(_Namespaces):
     def __init__(self, cluster, number):
         super().__init__()
         self.cluster, self.address = cluster, f"{SUBNET}.{number}"
-        self.disk = cluster.root / f"machine-{number}"
+        self.name = f"machine-{number}"
+        self.disk = cluster.root / self.name
         """What this machine alone sees as `cluster.local`."""
         self.disk.mkdir()
         # Without this file a head asks the cloud metadata addresses which provider it is on.
@@ -89,7 +90,7 @@ class Machine(_Namespaces):
         subprocess.run(["nsenter", f"--target={switch}", "--net", *link.split()], check=True)
         cluster.switch.shell(f"ip link set {port} master switch up")
         self.shell(f"""
-            echo machine-{number} > /proc/sys/kernel/hostname
+            echo {self.name} > /proc/sys/kernel/hostname
             ip link set lo up; ip address add {self.address}/24 dev eth0; ip link set eth0 up
             mount --bind {cluster.root}/hosts /etc/hosts
             mount --bind {cluster.root}/resolv.conf /etc/resolv.conf
@@ -161,10 +162,11 @@ class Cluster:
             "HOME": str(self.local),
             "DISTSESS_CACHE": str(self.local / "cache"),
             "OMP_NUM_THREADS": "1",
-            "RAY_TMPDIR": str(self.local),
+            "TMPDIR": str(self.local),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # at Ray's 15, tests beside these would starve them
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # it reports once even when off
         }

@@ -1,0 +1,106 @@
+"""One elastic run through a dead node, two joins, a partition and a drain, on real Ray nodes.
+
+Each fault hits the node of rank 0, which writes the run. `pytest -s` shows the recovery times.
+"""
+
+import time
+
+import pytest
+
+from distsess.store.record import read_run
+from tests.deploy.project import Project
+from tests.support.ray_cluster import Cluster, wait_until
+
+pytestmark = pytest.mark.cluster
+DRAIN_SECONDS = 15
+# Far above what an idle machine needs, because a busy one takes several times as long.
+MOST_SECONDS = 240
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as cluster:
+        cluster.start_head("--num-cpus=0", "--include-dashboard=false")
+        for _ in range(2):
+            add_node(cluster)
+        yield cluster
+
+
+def add_node(cluster):
+    drain = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(DRAIN_SECONDS)}
+    return cluster.start_worker("--num-cpus=1", env=drain)
+
+
+def test_more_workers_than_the_cluster_can_hold_is_refused_with_nothing_written(cluster, tmp_path):
+    project = Project(tmp_path, cluster={"workers": 3, "address": cluster.address})
+    began = time.monotonic()
+    result = cluster.head.run("distsess", "train", "config.yaml", cwd=project.folder)
+    seconds = time.monotonic() - began
+    print(f"\nrefused too many workers in {seconds:.1f} s")
+    assert result.returncode == 2 and "error: cluster.workers" in result.stderr, result.stderr
+    assert seconds < MOST_SECONDS / 4
+    assert not project.run_dir.exists()
+
+
+class Run:
+    def __init__(self, cluster, project):
+        self.cluster, self.project = cluster, project
+        self.driver = cluster.head.start("distsess", "train", "config.yaml", cwd=project.folder)
+        self.start = self.wait_for("Started", 0, workers=2)
+        self.wait_for_commit_past(0)
+
+    def wait_for(self, kind, after, **fields):
+        return self.project.wait_for(self.driver, kind, after, **fields)
+
+    def wait_for_commit_past(self, updates):
+        def saved():
+            return read_run(str(self.project.run_dir)).result.spent.updates
+
+        wait_until(lambda: saved() > updates, f"a commit past update {updates}")
+        self.saved = saved()
+
+    def node_of_rank_0(self):
+        return next(m for m in self.cluster.machines if m.name == self.start["rank_0"])
+
+    def recovers_from(self, fault, workers):
+        """From now, training must go on from the last commit, or a later one, at the new size."""
+        began = time.time()
+        self.start = self.wait_for("Started", began, workers=workers)
+        seconds = self.wait_for("Trained", self.start["time"], workers=workers)["time"] - began
+        print(f"\n{fault}: training on {workers} after {seconds:.1f} s")
+        assert seconds < MOST_SECONDS
+        assert self.start["updates"] >= self.saved
+        self.wait_for_commit_past(self.start["updates"])  # the probe asks for one
+
+
+@pytest.mark.timeout(1800)
+def test_a_run_outlives_its_nodes_and_ends_with_the_same_weights(cluster, tmp_path):
+    project = Project(tmp_path, cluster={"workers": [1, 2], "address": cluster.address})
+    run = Run(cluster, project)
+
+    run.node_of_rank_0().power_off()
+    run.recovers_from("dead node", workers=1)
+
+    add_node(cluster)
+    run.recovers_from("node joined", workers=2)
+
+    # The old rank 0 lives on, and still sees the run folder.
+    run.node_of_rank_0().cut_off()
+    run.recovers_from("partition", workers=1)
+
+    add_node(cluster)
+    run.recovers_from("node joined", workers=2)
+
+    node, notice = run.node_of_rank_0(), time.time()
+    node.drain()
+    run.wait_for_commit_past(run.saved)
+    print(f"\ndrain: committed after {time.time() - notice:.1f} s")
+    assert run.wait_for("Trained", time.time())["workers"] == 2
+    assert not project.events("Started", notice)
+    wait_until(lambda: node.ray.poll() is not None, "the drained node to leave")
+    node.power_off()
+    run.recovers_from("drained node left", workers=1)
+
+    project.hurry()
+    assert run.driver.wait() == 0
+    assert read_run(str(project.run_dir)).result.weights_sha256 == project.unbroken_sha256()
