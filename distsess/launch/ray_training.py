@@ -11,7 +11,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train.v2.api.callback import UserCallback
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -53,7 +54,7 @@ def train(
             elastic_resize_monitor_interval_s=_GROWTH_CHECK_SECONDS,
         ),
         # Ray stores nothing of ours: the run folder's manifest alone says where to resume.
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]  # Ray annotates it with the V1 class
             storage_path=request.scratch,
             failure_config=FailureConfig(max_failures=request.max_restarts),
             callbacks=[_ReportLoss(relay)],

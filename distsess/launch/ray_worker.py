@@ -50,7 +50,7 @@ def serve(packed: bytes, placement: Placement, relay: Any) -> None:
 def _carry(
     host: RemoteHost, outbox: queue.SimpleQueue[bytes], relay: Any, rank: int, done: threading.Event
 ) -> None:
-    warned = over = False
+    warned, over = None, False
     while not over:
         over = done.wait(0.25)
         messages = [outbox.get() for _ in range(outbox.qsize())]
@@ -68,7 +68,7 @@ def _device(placement: Placement) -> torch.device:
         return torch.device("cpu")
     from ray.train.torch import get_device
 
-    return get_device()  # type: ignore[no-any-return]
+    return get_device()
 
 
 def _meet(placement: Placement, rank: int, size: int, timeout: float) -> dist.Store:
