@@ -70,7 +70,7 @@ class LoadedRun:
 
     def predict(self, data: str | None) -> Iterator[dict[str, Any]]:
         for batch in self._read(self.dataset(data)):
-            offsets = cut(batch.size, self.config.batch.micro_size, workers=1)
+            offsets = cut(batch.size, batch.parts)
             for part, inputs in batch.mine.items():
                 with torch.no_grad(), self._measurer.autocast():
                     outputs = self.task.predict(self.model, self._measurer.placed(inputs))

@@ -9,7 +9,7 @@ from distsess.control.config import Config
 from distsess.control.events import Callback
 from distsess.control.result import Result
 from distsess.engine.task import Task
-from distsess.errors import ExplainedError, one_line
+from distsess.errors import ExplainedError, InputError, one_line
 from distsess.launch.choice import launcher_for
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.job import Launcher
@@ -17,8 +17,9 @@ from distsess.launch.mirroring import catch_up
 from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import Prepared, prepare
 from distsess.store.lease import Lease, refuse_if_held
-from distsess.store.manifest import Stamp, encode_manifest
+from distsess.store.manifest import Stamp, encode_manifest, list_commits
 from distsess.store.record import read_run, read_tracking, set_aside
+from distsess.store.recovery import recover
 from distsess.tracking.console import Console
 
 logger = logging.getLogger("distsess")
@@ -46,9 +47,9 @@ class TrainingSession:
 
 def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
     folder, job = prepared.folder, prepared.job
-    if prepared.already_finished and not (prepared.last and prepared.last.problems):
+    if prepared.already_finished and not prepared.problems:
         refuse_if_held(folder)
-        logger.info("This run is already finished. Raise a budget under `stop` to continue it.")
+        logger.info("This run is already finished. Loosen what ended it, under `stop`, to go on.")
         catch_up(job, read_run(folder.uri))
         result = read_run(folder.uri).result
     else:
@@ -85,11 +86,18 @@ def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console)
 
 
 def _begin(prepared: Prepared, lease: Lease) -> None:
-    folder, last = prepared.folder, prepared.last
+    """Marks the run as running. From then on, snapshots with no manifest can only mean damage."""
+    folder, manifest, commits = prepared.folder, prepared.manifest, list_commits(prepared.folder)
     if prepared.fresh and (place := set_aside(folder)):
         logger.info("The old run is now in %s", place)
-    if not prepared.manifest.snapshots:
+    elif commits != prepared.commits:
+        last = recover(folder)
+        if not last or last.manifest.run_id != manifest.run_id:
+            raise InputError(f"run_dir: another command just used {folder.display()}; try again")
+        manifest = last.manifest
+    for problem in prepared.problems:
+        logger.warning("Falling back to an older commit: %s", problem)
+    if not manifest.snapshots:
         mention_surprises(prepared.job.plan)
-    if last is None or last.manifest is not prepared.manifest:
-        # With this, snapshots that have no manifest can only mean damage.
-        folder.write(Stamp(lease.attempt.number, 0).manifest, encode_manifest(prepared.manifest))
+    stamp = Stamp(lease.attempt.number, commits[0].commit if manifest.snapshots else 0)
+    folder.write(stamp.manifest, encode_manifest(replace(manifest, status="running", reason=None)))

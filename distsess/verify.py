@@ -74,7 +74,9 @@ def _run_with_kills(config: Config, sizes: Sequence[int]) -> RunRecord:
         sized = config.updated({"cluster": {"workers": workers}})
         expected = (WorkerDiedError,) if callbacks else ()
         with Console(quiet=True) as console, suppress(*expected):
-            run(prepare(sized, None, callbacks, fresh=False), Processes(), console)
+            result = run(prepare(sized, None, callbacks, fresh=False), Processes(), console)
+            if result.state == "interrupted":
+                raise KeyboardInterrupt
     return read_run(config.run_dir)
 
 

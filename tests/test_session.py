@@ -2,11 +2,16 @@ import csv
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 import distsess as ds
+from distsess.launch.in_process import InProcess
+from distsess.planning.prepare import prepare
+from distsess.session import run
 from distsess.store.record import read_run
+from distsess.tracking.console import Console
 from tests.support.toy import Toy, contents, essence, rows, settings, train
 
 SHORT = {"stop": {"max_epochs": 1}}
@@ -83,18 +88,18 @@ class FromFile(Toy):
 
 
 def test_data_is_compared_by_content_and_the_run_may_move(tmp_path):
-    def run(folder, file, epochs):
+    def start(folder, file, epochs):
         task = {"name": "tests.test_session:FromFile", "train": str(tmp_path / file)}
         config = settings(tmp_path / folder, task=task, stop={"max_epochs": epochs})
         return ds.TrainingSession(config).train()
 
     for name, text in {"a": "one", "moved": "one", "changed": "two"}.items():
         (tmp_path / name).write_text(text)
-    run("run", "a", 1)
+    start("run", "a", 1)
     shutil.move(tmp_path / "run", tmp_path / "elsewhere")
-    assert run("elsewhere", "moved", 2).spent.updates > 11
+    assert start("elsewhere", "moved", 2).spent.updates > 11
     with pytest.raises(ds.InputError, match=r'task\.train: "sha256 7692.* -> "sha256 3fc4'):
-        run("elsewhere", "changed", 3)
+        start("elsewhere", "changed", 3)
 
 
 def test_a_mistake_that_shows_late_can_be_mended_without_fresh(tmp_path):
@@ -157,7 +162,7 @@ def test_events_come_in_order_and_the_history_is_a_table(tmp_path):
     events = []
     result = train(tmp_path, callbacks=[events.append], tracking={"every": "6 updates"}, **SHORT)
     kinds = [type(event).__name__ for event in events if not isinstance(event, ds.Committed)]
-    assert kinds == ["Started", "Trained", "EpochEnded", "Trained", "Validated", "Finished"]
+    assert kinds == ["Started", "Trained", "EpochEnded", "Validated", "Trained", "Finished"]
     assert events[-1].result == result
     assert (tmp_path / events[-2].path).exists()
     with (tmp_path / "history.csv").open(encoding="utf-8-sig") as file:
@@ -208,3 +213,41 @@ def test_bad_input_writes_nothing(tmp_path, changes, message):
     with pytest.raises(ds.InputError, match=message):
         train(tmp_path / "run", **changes)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_that_appeared_while_preparing_is_not_overwritten(tmp_path):
+    class Dawdling(Toy):
+        def prepare(self):
+            others.append(train(tmp_path))
+
+    others = []
+    with pytest.raises(ds.InputError, match="another command just used"):
+        train(tmp_path, Dawdling())
+    assert read_run(str(tmp_path), verify=("candidate",)).result == others[0]
+
+
+def test_a_continued_run_that_is_stopped_before_its_workers_start_is_not_finished(tmp_path):
+    class NeverStarts(InProcess):
+        def run(self, job, show, interrupts):
+            interrupts.ask("SIGTERM")
+
+    train(tmp_path, **SHORT)
+    with Console() as console:
+        result = run(prepare(settings(tmp_path), Toy(), (), fresh=False), NeverStarts(), console)
+    assert (result.state, result.spent.updates) == ("interrupted", 11)
+
+
+def test_requests_with_numpy_numbers_are_stored(tmp_path):
+    requests = {2: ds.Anneal(np.float32(0.5)), 3: ds.Stop(np.float32(7))}
+
+    def steer(event):
+        return isinstance(event, ds.Trained) and requests.get(event.update)
+
+    result = train(tmp_path, callbacks=[steer])
+    assert (result.reason, result.learning_rate) == ("7.0", 0.1)
+
+
+def test_a_doubtful_metric_is_questioned_after_the_first_updates(tmp_path, capsys):
+    with pytest.raises(ds.InputError):
+        train(tmp_path, validation={"metric": "maee", "goal": "min"})
+    assert "training reports no 'maee'" in capsys.readouterr().err

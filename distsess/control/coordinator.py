@@ -109,7 +109,7 @@ class Coordinator:
             return []
         match request:
             case Stop(reason):
-                state.stop_request = state.stop_request or reason
+                state.stop_request = state.stop_request or str(reason)
             case Save():
                 self._commit_now = True
             case Anneal(factor, roll_back):
@@ -134,7 +134,8 @@ class Coordinator:
         self._commit_due |= any(isinstance(event, RolledBack) for event in events)
         if finish_reason(self.plan, self.state):
             judge.close_here()
-            events += self.reporter.summaries(closing=True)
+            if self.state.judged == self.state.current:  # until then a verdict may roll back
+                events += self.reporter.summaries(closing=True)
         return events
 
     def _on(self, key: int, command: Command) -> Command:

@@ -137,7 +137,7 @@ class Judge:
         return [self._reporter.event(RolledBack, cause=cause, to_spent_updates=candidate.key)]
 
     def anneal(self, factor: float | None) -> None:
-        self._state.scale *= self._config.anneal_factor if factor is None else factor
+        self._state.scale *= self._config.anneal_factor if factor is None else float(factor)
         self.refresh_rate()
 
     def refresh_rate(self) -> None:

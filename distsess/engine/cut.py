@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 
-def count_parts(size: int, micro_size: int | None, workers: int) -> int:
-    return -(-size // micro_size) if micro_size else min(workers, size)
+def count_parts(size: int, micro_size: int | None, workers: int, smallest: int = 1) -> int:
+    """With `micro_size` set, the number of workers plays no part."""
+    wanted = -(-size // micro_size) if micro_size else workers
+    return max(1, min(wanted, size // smallest))
 
 
-def cut(
-    size: int, micro_size: int | None, workers: int, lengths: Sequence[int] | None = None
-) -> list[Sequence[int]]:
-    """Offsets into the batch. With `micro_size` set, the number of workers plays no part."""
-    parts = count_parts(size, micro_size, workers)
+def cut(size: int, parts: int, lengths: Sequence[int] | None = None) -> list[Sequence[int]]:
+    """Offsets into the batch, in parts whose sizes differ by at most one."""
     if lengths is not None:
         # Longest first, dealt back and forth, so that every part costs about the same.
         dealt: list[list[int]] = [[] for _ in range(parts)]
@@ -19,8 +18,6 @@ def cut(
             lap, seat = divmod(turn, parts)
             dealt[-1 - seat if lap % 2 else seat].append(offset)
         return list(dealt)
-    if micro_size:
-        return [range(at, min(at + micro_size, size)) for at in range(0, size, micro_size)]
     return [share(size, part, parts) for part in range(parts)]
 
 

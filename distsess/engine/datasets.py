@@ -13,7 +13,8 @@ def open_datasets(task: Task, splits: Iterable[str]) -> dict[str, Dataset]:
     """Those of `splits` that the task has."""
     datasets = {}
     for split in splits:
-        seed_generators("dataset", task.seed, split)
+        # The same seed for each, so that a random split of one data set does not overlap.
+        seed_generators("dataset", task.seed)
         if (dataset := task.dataset(split)) is not None:
             datasets[split] = checked_dataset(dataset, f"the {split} split")
     return datasets

@@ -31,6 +31,8 @@ class AllReduce:
         self.multiplier = group.size
         """What `.grad` must be multiplied by to be the sum, since DDP averages."""
         if group.size > 1:
+            ignore = DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
+            ignore(measurer, measurer.caches)
             # Looking for unused parameters also stops DDP from regrouping its buckets after the
             # first update, which would change the order of additions after every resume.
             self._module = DistributedDataParallel(
@@ -46,8 +48,17 @@ class AllReduce:
             more = self._group.size > 1 and len(rows) < len(batch.mine)
             with self._module.no_sync() if more else nullcontext():
                 loss = self._module(batch, part, rows[-1])
-                (loss * 0 if batch.idle else loss).backward()
+                _backward(loss * 0 if batch.idle else loss)
         return [] if batch.idle else rows
+
+
+def _backward(loss: torch.Tensor) -> None:
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        if "ready only once" in str(error):
+            error.add_note("On several workers, gradient checkpointing needs use_reentrant=False.")
+        raise
 
 
 class FixedTree:
@@ -70,7 +81,7 @@ class FixedTree:
 
     def backward(self, batch: Batch) -> list[Sums]:
         rows, mine = ([], []) if batch.idle else self._add_my_leaves(batch)
-        self._group.broadcast_tensors(list(self._measurer.buffers()))
+        self._group.broadcast_tensors(self._measurer.stored_buffers())
         tree: list[tuple[range, torch.Tensor]] = []
         for rank in range(self._group.size):
             for span in _subtrees(share(batch.parts, rank, self._group.size)):
@@ -119,10 +130,10 @@ class FixedTree:
             parameter.grad = gradient if used else None
 
     def _copy_buffers(self) -> list[torch.Tensor]:
-        return [buffer.detach().clone() for buffer in self._measurer.buffers()]
+        return [buffer.detach().clone() for buffer in self._measurer.stored_buffers()]
 
     def _load_buffers(self, values: list[torch.Tensor]) -> None:
-        for buffer, value in zip(self._measurer.buffers(), values, strict=True):
+        for buffer, value in zip(self._measurer.stored_buffers(), values, strict=True):
             buffer.detach().copy_(value)
 
 

@@ -1,12 +1,13 @@
 """Reads this rank's part of each batch. It keeps no position: it is told where to start."""
 
-import os
-from collections.abc import Iterator, Sequence
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from distsess.control.config import BatchConfig
 from distsess.control.order import Order
@@ -39,8 +40,9 @@ class Source:
     micro_size: int | None
     group: Group
     purpose: Literal["train", "evaluate", "predict"]
+    smallest_part: int = 1
+    epoch: "Epoch | None" = None
     _draws: bool | None = None
-    _epoch: int = 0
 
     @property
     def training(self) -> bool:
@@ -48,15 +50,14 @@ class Source:
 
     def __getitem__(self, place: tuple[Progress, int]) -> Batch:
         start, size = place
-        if self.training and start.epoch != self._epoch and hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(start.epoch)
-        self._epoch = start.epoch
+        if self.epoch:
+            self.epoch.set(start.epoch)
         rank, workers = self.group.rank, self.group.size
         samples = self.order.samples(start.epoch, start.position, size)
-        parts = count_parts(size, self.micro_size, workers)
+        parts = count_parts(size, self.micro_size, workers, self.smallest_part)
         may_reorder = parts > 1 and self.purpose != "predict"
         lengths = self.task.lengths(self.dataset, samples) if may_reorder else None
-        offsets = cut(size, self.micro_size, workers, lengths)
+        offsets = cut(size, parts, lengths)
         # Evaluation rotates the shares, so that small batches still keep every rank busy.
         seat = rank if self.training else (rank + start.updates) % workers
         indices = share(parts, seat, workers)
@@ -70,12 +71,12 @@ class Source:
             rows = torch.tensor(indices)
             return [tensor[rows] for tensor in dataset.tensors]
         key = (self.seed, int(self.training), start.epoch)
-        if getattr(dataset, "__getitems__", None):
-            items = dataset.__getitems__(indices)  # type: ignore[attr-defined]
-        else:
-            items = self._read(indices, [(*key, start.position + at) for at in offsets])
+        at_once = _reads_at_once(dataset)
+        items = (
+            [] if at_once else self._read(indices, [(*key, start.position + n) for n in offsets])
+        )
         seed_generators("collate", *key, start.position, part)
-        return self.task.collate(items)
+        return self.task.collate(at_once(indices) if at_once else items)
 
     def _read(self, indices: list[int], keys: list[tuple[int, ...]]) -> list[Any]:
         """Seeds each sample from its position, so augmentation does not depend on the cut.
@@ -97,6 +98,26 @@ class Source:
         return items
 
 
+def _reads_at_once(dataset: Any) -> Callable[[list[int]], Any] | None:
+    """A `Subset` always offers to, but may then read one by one, with no seed for each sample."""
+    if isinstance(dataset, Subset) and not _reads_at_once(dataset.dataset):
+        return None
+    return getattr(dataset, "__getitems__", None)
+
+
+@dataclass
+class Epoch:
+    """What the training set was last told. Evaluating that set always reads it as in epoch 1."""
+
+    dataset: Any
+    number: int = 0
+
+    def set(self, number: int) -> None:
+        if number != self.number and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(number)
+        self.number = number
+
+
 class TrainingBatches:
     """The stream of training batches, read ahead by loader processes if there are any."""
 
@@ -115,6 +136,10 @@ class TrainingBatches:
             self._next = (self._timeline.begun(batch.start.after(batch.size)), budget)
             yield batch
 
+    def close(self) -> None:
+        """Dropping torch's iterator is what ends its processes."""
+        self._stream, self._next = iter(()), None
+
     def _open(self, places: Iterator[tuple[Progress, int]]) -> Iterator[Batch]:
         if not self._processes:
             return map(self._source.__getitem__, places)
@@ -125,7 +150,8 @@ class TrainingBatches:
             collate_fn=_unchanged,
             num_workers=self._processes,
             pin_memory=self._pin,
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=_ignore_stop_signals,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
         return iter(loader)
 
@@ -134,6 +160,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _leave_process_group(_: int) -> None:
-    """A signal to the whole group must not kill the loaders before the trainer has saved."""
-    os.setpgrp()
+def _ignore_stop_signals(_: int) -> None:
+    """A signal to every process must not kill the loaders before the trainer has saved."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

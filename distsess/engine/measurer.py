@@ -30,10 +30,19 @@ class Measurer(torch.nn.Module):
         model = task.model()
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
+        if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            raise InputError("model() has lazy layers; run one batch through it before returning")
         self.model = model.to(device=device, dtype=self._dtype)
         for module in model.modules():
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
                 module.sparse = False  # norms, fused optimisers and the fixed tree need dense ones
+        buffers, stored = dict(self.named_buffers()), self.state_dict()
+        self._stored_buffers = [name for name in buffers if name in stored]
+        self.caches = [name for name in buffers if name not in stored]
+        """Buffers that no snapshot holds. They may grow, and differ between ranks."""
+
+    def stored_buffers(self) -> list[torch.Tensor]:
+        return [self.get_buffer(name) for name in self._stored_buffers]
 
     def forward(self, batch: Batch, part: int, sums: Sums) -> torch.Tensor:
         """Fills `sums` for one micro-batch, and returns the loss to back-propagate."""

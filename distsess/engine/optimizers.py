@@ -51,7 +51,7 @@ def build_optimizer(
         arguments["momentum"] = 0.5  # any above zero: each step sets the real one
     try:
         optimizer: torch.optim.Optimizer = _KINDS[name](parameters, lr=config.lr, **arguments)  # type: ignore[call-arg]
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError) as error:
         raise InputError(f"optimizer: {config.name} refuses {config.arguments}: {error}") from None
     if from_zero and arguments.get("momentum"):
         for parameter in parameters:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from distsess.control.commands import Evaluate, Leg, Step, Train
 from distsess.control.order import Order
@@ -16,7 +17,7 @@ from distsess.control.sums import Sums, added
 from distsess.control.weights import Weights
 from distsess.engine.gradients import AllReduce, FixedTree
 from distsess.engine.group import Group
-from distsess.engine.loader import Batch, Source, TrainingBatches
+from distsess.engine.loader import Batch, Epoch, Source, TrainingBatches
 from distsess.engine.measurer import Measurer, on_host
 from distsess.engine.stepper import Stepper
 from distsess.engine.task import Dataset, Task
@@ -42,11 +43,25 @@ class Replica:
             else AllReduce(self.measurer, group, config.cluster.compression)
         )
 
+        epoch = Epoch(datasets["train"])
+        # In training, BatchNorm refuses a micro-batch of one sample.
+        normalised = any(isinstance(module, _BatchNorm) for module in self.model.modules())
+
         def source(split: str, purpose: Literal["train", "evaluate"]) -> Source:
-            shuffled = purpose == "train" and config.batch.shuffle
-            order = Order(plan.samples[split], plan.seed if shuffled else None)
-            micro_size = config.batch.micro_size
-            return Source(task, datasets[split], order, plan.seed, micro_size, group, purpose)
+            training = purpose == "train"
+            return Source(
+                task,
+                datasets[split],
+                Order(
+                    plan.samples[split], plan.seed if training and config.batch.shuffle else None
+                ),
+                plan.seed,
+                config.batch.micro_size,
+                group,
+                purpose,
+                smallest_part=2 if training and normalised else 1,
+                epoch=epoch if split == "train" else None,
+            )
 
         self._training = source("train", "train")
         self._batches = TrainingBatches(
@@ -97,7 +112,7 @@ class Replica:
 
     def evaluate(self, command: Evaluate) -> Leg:
         if command.start.updates == 0:
-            self.group.broadcast_tensors(list(self.model.buffers()))
+            self.group.broadcast_tensors(self.measurer.stored_buffers())
         timeline, source = self._plan.evaluation(command.split), self._evaluation[command.split]
         places = list(islice(timeline.batches(command.start), command.batches))
         sums = self._add(self.measurer.evaluate(map(source.__getitem__, places)))
@@ -112,7 +127,7 @@ class Replica:
         """A copy of the state, or None if it is not finite. A buffer may hold infinite masks."""
         with torch.no_grad():
             sums = [_wide_sum(parameter) for parameter in self.model.parameters()]
-            broken = [buffer.isnan().any() for buffer in self.model.buffers()]
+            broken = [buffer.isnan().any() for buffer in self.measurer.stored_buffers()]
         if not all(total.isfinite() for total in sums) or any(broken):
             return None
         return captured({"model": self.model.state_dict(), "optimizer": self.stepper.state_dict()})
@@ -120,6 +135,9 @@ class Replica:
     def restore(self, weights: Weights) -> None:
         load_model(self.model, weights)
         self.stepper.load_state_dict(unpacked(weights, "optimizer"))
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 def _wide_sum(tensor: Any) -> torch.Tensor:

@@ -63,7 +63,8 @@ class Stepper:
         for group in self._groups if config.l1 else ():
             shrink = ~empty * (group["lr"] * config.l1 * torch.ones_like(count))
             for parameter in group["params"]:
-                parameter -= parameter.clamp(-shrink, shrink)
+                if parameter.requires_grad:
+                    parameter -= parameter.clamp(-shrink, shrink)
         return norm
 
     def _set_rates(self, samples: int, factor: float) -> None:

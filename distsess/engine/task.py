@@ -17,7 +17,7 @@ class Dataset(Protocol):
     """Random access to samples, like a torch `Dataset`.
 
     As in torch, `__getitems__(indices)` is used if present, and its result goes to `collate`; it
-    must not draw random numbers. `set_epoch(epoch)`, if present, is called before training reads,
+    is seeded by micro-batch. `set_epoch(epoch)`, if present, is called before training reads,
     and must not change the length.
     """
 

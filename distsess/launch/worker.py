@@ -47,12 +47,12 @@ def work(
     prove_access(folder, job.session, rank)
     with torch_settings(device, threads, config.reproducible):
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
-        replica = Replica(job.plan, job.task, datasets, join(), device)
-        if rank == 0:
-            _lead(job, replica, host, folder)
-        else:
-            _take_initial_weights(job, replica, None)
-            loop.run(replica, None, host.still_alive)
+        with closing(Replica(job.plan, job.task, datasets, join(), device)) as replica:
+            if rank == 0:
+                _lead(job, replica, host, folder)
+            else:
+                _take_initial_weights(job, replica, None)
+                loop.run(replica, None, host.still_alive)
 
 
 def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
@@ -64,7 +64,7 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
         logger.warning("Falling back to an older commit: %s", problem)
     _take_initial_weights(job, replica, not last.manifest.snapshots)
     assert config.tracking.every, "planning fixes it"
-    with closing(Writer(folder, attempt, last, config.checkpoint.keep)) as writer:
+    with Writer(folder, attempt, last, config.checkpoint.keep) as writer:
         mirror = open_mirror(job, folder, last.manifest.run_id, writer.history())
         ours: list[Callback] = [mirror] if mirror else []
         ours += [Profiler(folder)] if job.profile else []

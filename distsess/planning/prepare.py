@@ -23,9 +23,9 @@ from distsess.launch.job import Job
 from distsess.planning import checks, resolve
 from distsess.planning.recipe import recipe_of, refuse_changes
 from distsess.store.folder import Folder
-from distsess.store.manifest import Manifest
+from distsess.store.manifest import Manifest, Stamp, list_commits
 from distsess.store.record import candidate_file
-from distsess.store.recovery import Recovered, recover, verified
+from distsess.store.recovery import recover, verified
 from distsess.store.snapshot import read_snapshot
 from distsess.tasks.registry import build_task, call_with, import_object
 
@@ -35,7 +35,9 @@ class Prepared:
     job: Job
     folder: Folder
     fresh: bool
-    last: Recovered | None
+    commits: list[Stamp]
+    """Those that the folder held when it was read."""
+    problems: list[str]
     manifest: Manifest
     """What the run goes on from: the last commit, or an empty one that is not written yet."""
 
@@ -57,6 +59,9 @@ def prepare(
     folder = Folder(config.run_dir)
     folder.check_usable()
     fresh = fresh or not config.checkpoint.restore
+    if config.init_from == config.run_dir:
+        raise InputError("init_from: name another run than run_dir")
+    commits = list_commits(folder)
     last = None if fresh else recover(folder)
     # A run that has committed no update binds nothing, so a first mistake is easy to mend.
     begun = last.manifest if last and last.manifest.snapshots else None
@@ -74,7 +79,7 @@ def prepare(
     assert plan.config.tracking.every
     Callbacks(callbacks, plan.config.tracking.every).state_dict()  # checks cadences and state
 
-    recipe = recipe_of(plan, given, task, initial)
+    recipe = recipe_of(plan, task, initial)
     if begun:
         refuse_changes(recipe, begun, folder.display())
     if last and (begun or last.manifest.recipe == recipe):
@@ -83,7 +88,7 @@ def prepare(
         recorded = plan.config.recorded()
         manifest = Manifest(uuid.uuid4().hex, "running", None, recorded, recipe, State())
     job = Job(plan, task, callbacks, statistic, recipe, datasets=datasets)
-    return Prepared(job, folder, fresh, last, manifest)
+    return Prepared(job, folder, fresh, commits, last.problems if last else [], manifest)
 
 
 def _task_of(config: Config, task: Task | None) -> tuple[Task, Config]:

@@ -17,6 +17,7 @@ from distsess.tasks.registry import BUILT_IN
 _FIXED = ("seed", "reproducible", "precision", "batch", "optimizer", "validation")
 _FREE = {
     "batch.loader_workers",
+    "batch.micro_size",
     "validation.batch_size",
     "validation.epoch_size",
     "validation.monitor",
@@ -24,7 +25,7 @@ _FREE = {
 }
 
 
-def recipe_of(plan: Plan, given: Config, task: Task, initial: str | None) -> dict[str, Any]:
+def recipe_of(plan: Plan, task: Task, initial: str | None) -> dict[str, Any]:
     """By dotted key. `initial` is the hash of the weights that the run starts from."""
     config = plan.config
     digests = {uri: f"sha256 {files.digest(uri)}" for uri in _input_files(config, task)}
@@ -44,8 +45,7 @@ def recipe_of(plan: Plan, given: Config, task: Task, initial: str | None) -> dic
         recipe["validation.epoch_size"] = config.validation.epoch_size
     if config.reproducible:
         recipe["cluster.threads"] = config.cluster.threads
-    else:  # a size that we chose for an elastic run must not stop it from changing its workers
-        recipe["batch.micro_size"] = given.batch.micro_size
+        recipe["batch.micro_size"] = config.batch.micro_size
     return recipe
 
 

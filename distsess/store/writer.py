@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from distsess.control.events import Event
 from distsess.control.weights import Weights
@@ -57,7 +57,7 @@ class Writer:
             return read_snapshot(path).weights
 
     def commit(self, manifest: Manifest) -> str:
-        """Starts to store `manifest` and the snapshots that it needs. Returns where it will be."""
+        """Starts to store `manifest` and the snapshots that it needs. Returns its path."""
         self.wait()
         self._stamp = replace(self._stamp, commit=self._stamp.commit + 1)
         self._history = [b"".join(self._history)]
@@ -79,8 +79,11 @@ class Writer:
             self.manifest = in_flight.result()
             self._landed += 1
 
-    def close(self) -> None:
-        self._thread.shutdown()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._thread.shutdown(wait=not isinstance(error, KeyboardInterrupt))
 
     def _write(
         self, stamp: Stamp, manifest: Manifest, unsaved: dict[int, Snapshot], history: bytes

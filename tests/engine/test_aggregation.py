@@ -119,7 +119,7 @@ class Jittered:
 def test_reproducible_gives_the_same_bytes_at_any_size(tmp_path):
     changes = {
         "reproducible": True,
-        "batch": {"size": 7, "micro_size": 1},
+        "batch": {"size": 14, "micro_size": 2},
         "stop": {"max_epochs": 3},
     }
     one, two, three = (train_on(n, tmp_path / str(n), Awkward(), **changes) for n in (1, 2, 3))

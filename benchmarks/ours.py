@@ -1,0 +1,167 @@
+"""distsess as a contender, through its public interface, with MLflow and checkpoints on."""
+
+import math
+import resource
+import time
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+import distsess as ds
+from benchmarks import workloads as w
+
+ADAGRAD = {"name": "adagrad", "lr": w.RATE, "clip_norm": w.NORM_LIMIT}
+
+
+class OwnLstm(ds.Task):
+    """The peers' model, unchanged, as a user's own task."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def model(self) -> torch.nn.Module:
+        return w.PlainLstm()
+
+    def dataset(self, split: str) -> Any:
+        return w.pieces(self.path) if split == "train" else None
+
+    def collate(self, samples: Any) -> Any:
+        return w.padded(samples)
+
+    def measure(self, model: Any, batch: Any) -> dict[str, ds.Sum]:
+        return {"loss": ds.Sum(model(*batch, reduction="sum"), (batch[1] != w.PADDING).sum())}
+
+
+class Mlp(ds.Task):
+    def __init__(self, rows: int = 320_000, validation: int = 0, dropout: float = 0.0) -> None:
+        self.sizes, self.dropout = {"train": rows, "validation": validation}, dropout
+
+    def model(self) -> torch.nn.Module:
+        return w.tiny_mlp(self.dropout)
+
+    def dataset(self, split: str) -> Any:
+        return w.tiny_rows(size, len(split)) if (size := self.sizes.get(split)) else None
+
+    def measure(self, model: Any, batch: Any) -> dict[str, ds.Sum]:
+        x, y = batch
+        return {"loss": ds.Sum(F.mse_loss(model(x), y, reduction="sum"), len(y))}
+
+
+class Timer:
+    def __init__(self, warm_up: int, updates: int) -> None:
+        self.watch, self.every = (
+            w.Stopwatch(warm_up, updates),
+            f"{math.gcd(warm_up, updates)} updates",
+        )
+
+    def __call__(self, event: ds.Event) -> None:
+        if isinstance(event, ds.Trained) and self.watch.tick(event.spent.updates, event.count):
+            w.report(rate=self.watch.work / self.watch.seconds, seconds=self.watch.seconds)
+
+
+def _train(task: Any, callback: Any, updates: int, **sections: Any) -> None:
+    own = task if isinstance(task, ds.Task) else None
+    sections = {"batch": {"size": w.BATCH}, "task": None if own else task} | sections
+    config = ds.Config(run_dir="run", stop={"max_updates": updates}, **sections)
+    ds.TrainingSession(config, own, [callback]).train()
+
+
+def _language_model(**files: str) -> dict[str, Any]:
+    model = {"embedding": w.EMBEDDING, "hidden": w.HIDDEN}
+    return {"name": "language_model", "sequence_length": w.LENGTH, "model": model, **files}
+
+
+def lstm(
+    corpus: str,
+    workers: int,
+    threads: int,
+    warm_up: int,
+    updates: int,
+    own: bool = False,
+    **more: Any,
+) -> None:
+    task = OwnLstm(corpus) if own else _language_model(train=corpus)
+    more = {"cluster": {"workers": workers, "threads": threads}, "optimizer": ADAGRAD} | more
+    _train(task, Timer(warm_up, updates), warm_up + updates, **more)
+
+
+def mlp(warm_up: int, updates: int) -> None:
+    _train(Mlp(), Timer(warm_up, updates), warm_up + updates, cluster={"threads": 1})
+
+
+def causal_lm(corpus: str, warm_up: int, updates: int) -> None:
+    task = {"name": "causal_lm", "model": "distilbert/distilgpt2", "train": corpus}
+    sections = {"batch": {"size": 8}, "tracking": {"enabled": False}}
+    _train(task, Timer(warm_up, updates), warm_up + updates, **sections)
+
+
+def window(corpus: str, validation: str) -> None:
+    training = []
+
+    def watch(event: ds.Event) -> None:
+        if isinstance(event, ds.Trained):
+            training.append(event.seconds["data"] + event.seconds["step"])
+        if isinstance(event, ds.Validated):
+            w.report(seconds=event.spent.seconds - sum(training))
+
+    task = _language_model(train=corpus, validation=validation)
+    _train(task, watch, 7, optimizer=ADAGRAD, tracking={"enabled": False, "every": "1 updates"})
+
+
+class Heavy(ds.Task):
+    """A step of about 10 ms, and 500 MB of frozen weights to save."""
+
+    def model(self) -> torch.nn.Module:
+        model = torch.nn.Sequential(torch.nn.Linear(16, 1024), torch.nn.Linear(1024, 1024))
+        model.frozen = torch.nn.ParameterList(torch.rand(1_250_000) for _ in range(100))
+        model.frozen.requires_grad_(False)
+        return model
+
+    def dataset(self, split: str) -> Any:
+        return w.tiny_rows(100_000) if split == "train" else None
+
+    def measure(self, model: Any, batch: Any) -> dict[str, ds.Sum]:
+        return {"loss": ds.Sum(model[1](model[0](batch[0])).square().sum(), len(batch[0]))}
+
+
+def save() -> None:
+    """How much longer training takes, from asking for a commit until it has landed."""
+    times: list[float] = []
+
+    def watch(event: ds.Event) -> object:
+        if isinstance(event, ds.Trained):
+            times.append(time.perf_counter())
+            return ds.Save() if len(times) == 30 else None
+        if isinstance(event, ds.Committed) and len(times) > 30 and not done:
+            usual = (times[29] - times[9]) / 20
+            w.report(seconds=times[-1] - times[29] - usual * (len(times) - 30))
+            done.append(True)
+            return ds.Stop()
+        return None
+
+    done: list[bool] = []
+    tracking = {"enabled": False, "every": "5 updates"}
+    _train(Heavy(), watch, 3000, tracking=tracking, cluster={"threads": 1})
+
+
+def resume(corpus: str, updates: int) -> None:
+    """Run it twice in one folder: the second is a resume."""
+    began = time.perf_counter()
+    first: list[float] = []
+
+    def watch(event: ds.Event) -> None:
+        if isinstance(event, ds.Trained):
+            first.append(time.perf_counter() - began)
+
+    tracking = {"enabled": False, "every": "1 updates"}
+    _train(_language_model(train=corpus), watch, updates, optimizer=ADAGRAD, tracking=tracking)
+    w.report(seconds=first[0], megabytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+
+
+def first_update(torch_imported: float) -> None:
+    def watch(event: ds.Event) -> None:
+        if isinstance(event, ds.Trained):
+            w.report(seconds=time.perf_counter() - torch_imported)
+
+    _train(Mlp(rows=3200), watch, 1)

@@ -1,0 +1,168 @@
+"""Alternates contenders, and prints each median ratio with its range.
+
+    python -m benchmarks.speed [--corpus data/ptb] [--rounds 3] [GROUP ...]
+
+Run nothing else meanwhile. The `gpu` group runs only when it is named.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+Contender = tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Group:
+    contenders: dict[str, Contender]
+    ratios: list[tuple[str, str, str]]
+    """Numerator, denominator and the figure to compare."""
+
+
+def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
+    train = str(corpus / "ptb.train.txt")
+    (tenfold := scratch / "tenfold.txt").write_text(Path(train).read_text() * 10)
+    lines = (corpus / "ptb.valid.txt").read_text().splitlines(keepends=True)
+    (validation := scratch / "validation.txt").write_text("".join(lines[:400]))
+    # Ours warms up for longer, because MLflow's process uses a core for its first seconds.
+    ours, peer = ({"corpus": train, "warm_up": n, "updates": 60} for n in (60, 10))
+    two, one = {"workers": 2, "threads": 1}, {"workers": 1, "threads": 2}
+    gpu = {"corpus": train, "warm_up": 200, "updates": 1000, **one}
+    gpt = {"corpus": train, "warm_up": 2, "updates": 10}
+    return {
+        "two-workers": Group(
+            {
+                "built-in": ("ours:lstm", ours | two),
+                "lightning": ("peers:lightning_lstm", peer | two),
+                "own task": ("ours:lstm", ours | two | {"own": True, "warm_up": 40}),
+                "bare DDP": ("peers:bare_lstm", peer),
+                "one thread": ("ours:lstm", ours | one | {"threads": 1, "warm_up": 30}),
+                "matrix product": ("peers:matrix_product", {}),
+            },
+            [
+                ("built-in", "lightning", "rate"),
+                ("own task", "lightning", "rate"),
+                ("own task", "bare DDP", "rate"),
+                ("built-in", "one thread", "rate"),
+                ("built-in", "matrix product", "rate"),
+            ],
+        ),
+        "one-worker": Group(
+            {
+                "built-in": ("ours:lstm", ours | one),
+                "lightning": ("peers:lightning_lstm", peer | one),
+            },
+            [("built-in", "lightning", "rate")],
+        ),
+        "reproducible": Group(
+            {
+                "on": ("ours:lstm", ours | two | {"reproducible": True}),
+                "off": ("ours:lstm", ours | two),
+            },
+            [("on", "off", "rate")],
+        ),
+        "mlp": Group(
+            {
+                "ours": ("ours:mlp", {"warm_up": 2000, "updates": 6000}),
+                "lightning": ("peers:lightning_mlp", {"warm_up": 500, "updates": 3000}),
+            },
+            [("ours", "lightning", "rate")],
+        ),
+        "window": Group(
+            {
+                "ours": ("ours:window", {"corpus": train, "validation": str(validation)}),
+                "naive": ("peers:naive_window", {"validation": str(validation)}),
+            },
+            [("ours", "naive", "seconds")],
+        ),
+        "save": Group(
+            {"ours": ("ours:save", {}), "torch.save": ("peers:blocking_save", {})},
+            [("ours", "torch.save", "seconds")],
+        ),
+        "corpus": Group(
+            {
+                "tenfold": ("ours:resume", {"corpus": str(tenfold)}),
+                "single": ("ours:resume", {"corpus": train}),
+            },
+            [("tenfold", "single", "seconds"), ("tenfold", "single", "megabytes")],
+        ),
+        "start": Group({"first update": ("ours:first_update", {})}, []),
+        "causal-lm": Group(
+            {"ours": ("ours:causal_lm", gpt), "Trainer": ("peers:hugging_face", gpt)},
+            [("ours", "Trainer", "rate")],
+        ),
+        "gpu": Group(
+            {
+                "built-in": ("ours:lstm", gpu),
+                "lightning": ("peers:lightning_lstm", gpu),
+                "bf16": ("ours:lstm", gpu | {"precision": "bf16"}),
+            },
+            [("built-in", "lightning", "rate"), ("bf16", "built-in", "rate")],
+        ),
+    }
+
+
+def measure(name: str, arguments: dict[str, Any], scratch: Path) -> dict[str, float]:
+    runs = [{"updates": 2}, {"updates": 12}] if name == "ours:resume" else [{}]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        for more in runs:
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.contender",
+                name,
+                json.dumps(arguments | more),
+            ]
+            done = subprocess.run(
+                command,
+                cwd=folder,
+                env=os.environ | {"PYTHONPATH": path},
+                capture_output=True,
+                text=True,
+            )
+    _, found, rest = done.stdout.partition("RESULT")
+    if not found:
+        raise SystemExit(f"{name} gave no result:\n{done.stderr}")
+    return json.loads(rest.splitlines()[0])
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*")
+    parser.add_argument("--corpus", type=Path, default=Path("data/ptb"))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        known = groups(options.corpus.resolve(), Path(scratch))
+        for title in options.groups or [name for name in known if name != "gpu"]:
+            group, results = known[title], defaultdict(list)
+            for _ in range(options.rounds):
+                for label, (name, arguments) in group.contenders.items():
+                    results[label].append(measure(name, arguments, Path(scratch)))
+            print(title)
+            for label, rounds in results.items():
+                figures = (f"{key} {spread([r[key] for r in rounds], ',.2f')}" for key in rounds[0])
+                print(f"  {label}: {'; '.join(figures)}")
+            for top, bottom, key in group.ratios:
+                ratios = [
+                    a[key] / b[key] for a, b in zip(results[top], results[bottom], strict=True)
+                ]
+                print(f"  {top} / {bottom}, {key}: {spread(ratios, '.2f')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Writes docs/configuration.md from the configuration's own models. A test checks it is current."""
+
+import json
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from distsess.control import config_text
+from distsess.control.config import Config, Named
+from distsess.control.sections import Section
+from distsess.tasks.registry import BUILT_IN
+
+PAGE = Path(__file__).with_name("configuration.md")
+INTRODUCTION = f"""# Configuration
+
+<!-- Written by docs/generate_configuration.py. Edit the docstrings of the fields instead. -->
+
+A configuration is a YAML file, or `ds.Config(...)` with the same keys. On the command line,
+`KEY=VALUE` overrides one: `KEY` is dotted and `VALUE` is YAML. `distsess train CONFIG --dry-run`
+prints every key as resolved, since a built-in task brings defaults of its own.
+
+- Durations read `500 updates`, `20000 samples`, `2 epochs` or `10 minutes`. Wall time is refused
+  where it would change the result.
+- `1e-3` is a number everywhere. `2:50:2` and dates are text.
+- Relative paths start at the current folder.
+- A file may hold {config_text.MAX_BYTES:,} bytes and {config_text.MAX_VALUES:,} values, nested \
+{config_text.MAX_DEPTH} deep.
+
+| Variable | Does |
+|---|---|
+| `RAY_ADDRESS`, `MLFLOW_TRACKING_URI` | fill a null `cluster.address` and `tracking.uri` |
+| `DISTSESS_CACHE` | where converted data is kept, by default `~/.cache/distsess`. \
+Nothing prunes it; delete it when no run is live |
+| `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_ENDPOINT_URL` | reach `s3://` |
+"""
+
+
+def parts_of(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in typing.get_args(annotation):
+        yield from parts_of(argument)
+
+
+def keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key with its field. A table file's options are listed once, under `reader`."""
+    section.model_rebuild()
+    fields = section.model_fields
+    for name, field in fields.items():
+        if field.description:
+            yield prefix + name, field
+        if "reader" in fields and name in ("train", "validation", "test", "splits"):
+            continue
+        for part in parts_of(field.annotation):
+            if isinstance(part, type) and issubclass(part, Section) and part is not Named:
+                yield from keys(part, f"{prefix}{name}.")
+
+
+def sections() -> dict[str, list[tuple[str, Any]]]:
+    found: dict[str, list[tuple[str, Any]]] = {}
+    for key, field in keys(Config):
+        found.setdefault(key.partition(".")[0] if "." in key else "Top level", []).append(
+            (key, field)
+        )
+    for name, path in BUILT_IN.items():
+        options = resolve_name(f"{path.partition(':')[0]}:Options")
+        found[f"Task `{name}`"] = list(keys(options, "task."))
+    return found
+
+
+def row(key: str, field: Any) -> str:
+    default = "required"
+    if not field.is_required():
+        value = field.get_default(call_default_factory=True)
+        default = "" if isinstance(value, Section) else f"`{json.dumps(value, default=str)}`"
+    text = " ".join(field.description.split())
+    choices = typing.get_args(field.annotation)
+    if typing.get_origin(field.annotation) is typing.Literal and len(choices) > 1:
+        text += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+    cells = (f"`{key}`", default.replace('"', ""), text.replace("|", "\\|"))
+    return f"| {' | '.join(cells)} |\n"
+
+
+def page() -> str:
+    tables = (
+        f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
+        + "".join(row(*entry) for entry in entries)
+        for title, entries in sections().items()
+    )
+    return INTRODUCTION + "".join(tables)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
