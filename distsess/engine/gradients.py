@@ -54,7 +54,7 @@ class AllReduce:
 
 def _backward(loss: torch.Tensor) -> None:
     try:
-        loss.backward()
+        torch.autograd.backward(loss)
     except RuntimeError as error:
         if "ready only once" in str(error):
             error.add_note("On several workers, gradient checkpointing needs use_reentrant=False.")

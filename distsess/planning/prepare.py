@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from distsess import files
 from distsess.control.callbacks import Callbacks
 from distsess.control.config import Config, Named
 from distsess.control.criterion import STATISTICS, Statistic
@@ -69,6 +70,8 @@ def prepare(
     task.seed = resolve.resolved_seed(config, last.manifest.config if last else {})
     initial = _fit_assets(task, config, folder, begun)
     given = resolve.with_task_defaults(config, task.defaults()).updated({"seed": task.seed})
+    for uri in task.files():
+        files.local_copy(str(uri))  # names a missing file before the task trips over it
     validation = given.validation
     splits = dict.fromkeys(["train", validation.split, *validation.monitor, "test"])
     datasets = open_datasets(task, splits)

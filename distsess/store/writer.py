@@ -67,7 +67,7 @@ class Writer:
         return self._folder.display(self._stamp.manifest)
 
     def landed(self) -> int:
-        """How many commits were stored since the last call. Raises what a background write raised."""
+        """Commits stored since the last call. Raises what a background write raised."""
         if self._in_flight and self._in_flight.done():
             self.wait()
         count, self._landed = self._landed, 0
