@@ -1,6 +1,8 @@
 """Which device a replica uses, and the process-wide torch settings of a run."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,7 +26,7 @@ def local_device(device: str, rank: int = 0) -> torch.device:
 
 @contextmanager
 def torch_settings(device: torch.device, threads: int | None, reproducible: bool) -> Iterator[None]:
-    """Put back afterwards, since one worker runs inside the caller's own process."""
+    """torch's are put back afterwards, since one worker runs inside the caller's own process."""
     threads_before = torch.get_num_threads()
     forced = reproducible and device.type == "cuda"
     forced = forced and not torch.are_deterministic_algorithms_enabled()
@@ -32,6 +34,8 @@ def torch_settings(device: torch.device, threads: int | None, reproducible: bool
         torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:
+        _keep_freed_memory()
     if forced:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -43,3 +47,11 @@ def torch_settings(device: torch.device, threads: int | None, reproducible: bool
             torch.set_num_threads(threads_before)
         if forced:
             torch.use_deterministic_algorithms(False)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each step's large tensors to the system, and fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 512 * 2**20)
