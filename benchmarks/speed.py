@@ -34,7 +34,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
     lines = (corpus / "ptb.valid.txt").read_text().splitlines(keepends=True)
     (validation := scratch / "validation.txt").write_text("".join(lines[:400]))
     # Ours warms up for longer, because MLflow's process uses a core for its first seconds.
-    ours, peer = ({"corpus": train, "warm_up": n, "updates": 60} for n in (60, 10))
+    ours, peer = ({"corpus": train, "warm_up": n, "updates": 40} for n in (60, 10))
     two, one = {"workers": 2, "threads": 1}, {"workers": 1, "threads": 2}
     gpu = {"corpus": train, "warm_up": 200, "updates": 1000, **one}
     gpt = {"corpus": train, "warm_up": 2, "updates": 10}
@@ -43,6 +43,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
             {
                 "built-in": ("ours:lstm", ours | two),
                 "lightning": ("peers:lightning_lstm", peer | two),
+                "reproducible": ("ours:lstm", ours | two | {"reproducible": True, "warm_up": 40}),
                 "own task": ("ours:lstm", ours | two | {"own": True, "warm_up": 40}),
                 "bare DDP": ("peers:bare_lstm", peer),
                 "one thread": ("ours:lstm", ours | one | {"threads": 1, "warm_up": 30}),
@@ -50,6 +51,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
             },
             [
                 ("built-in", "lightning", "rate"),
+                ("reproducible", "built-in", "rate"),
                 ("own task", "lightning", "rate"),
                 ("own task", "bare DDP", "rate"),
                 ("built-in", "one thread", "rate"),
@@ -62,13 +64,6 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
                 "lightning": ("peers:lightning_lstm", peer | one),
             },
             [("built-in", "lightning", "rate")],
-        ),
-        "reproducible": Group(
-            {
-                "on": ("ours:lstm", ours | two | {"reproducible": True}),
-                "off": ("ours:lstm", ours | two),
-            },
-            [("on", "off", "rate")],
         ),
         "mlp": Group(
             {

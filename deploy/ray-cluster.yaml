@@ -30,9 +30,9 @@ head_start_ray_commands:
     RAY_health_check_period_ms=1000
     RAY_health_check_timeout_ms=3000
     RAY_health_check_failure_threshold=3
-    ray start --head --port=6379 --num-cpus=0 --num-gpus=0
+    ray start --head --port=6379 --num-cpus=0 --num-gpus=0 --dashboard-host=0.0.0.0
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=90 ray start --address=$RAY_HEAD_IP:6379

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,10 @@ def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
     folder = root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
     if folder.exists():
         return folder
-    root.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+    if not os.access(root, os.W_OK):
+        raise InputError(f"cannot write the cache in {root}; set DISTSESS_CACHE to another folder")
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             partial = folder.with_suffix(".partial")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 HIDDEN = "***"
-# A bare "token" counts only in the environment and in URIs: `eos_token` is an ordinary argument.
+# Not every name that ends in "token": `eos_token` is an ordinary argument.
 _SECRET_KEY = re.compile(
     r"(^|_)(secret|password|passwd|credentials?|(api|access|secret)_?key(_id)?"
     r"|(auth|access|api|session|hf)_?token)$|^token$",
@@ -15,8 +15,9 @@ _SECRET_KEY = re.compile(
 _SECRET_VARIABLE = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET)_?KEY(_ID)?)$", re.IGNORECASE
 )
-# S3 secrets are often pasted with their slashes unescaped.
-_USER_INFO = re.compile(r"(?<=s3://)[^\s/@:]+:[^\s@?]+@|(?<=://)[^\s/?#]+@")
+# Passwords are often pasted with `/`, `?` or `#` unescaped. Digits before a slash are a port.
+_USER_INFO = re.compile(r"(?<=://)(?:[^\s/?#]+|[^\s/@:\[]+:(?!\d+/)[^\s@]+)@")
+_KEYED_BY_THE_USERS_COLUMNS = ("types", "rename", "inputs", "splits")
 _SECRET_QUERY = re.compile(
     r"([?&][\w-]*(?:token|secret|password|key|signature|credential)[\w-]*=)[^\s&#'\"]+",
     re.IGNORECASE,
@@ -33,13 +34,13 @@ def redact(text: str) -> str:
     return text
 
 
-def redact_tree(value: Any) -> Any:
+def redact_tree(value: Any, by_name: bool = True) -> Any:
     """Redacts every string in JSON-like data, and whatever stands under a secret's name."""
     if isinstance(value, Mapping):
         return {
             key: HIDDEN
-            if isinstance(item, str) and _SECRET_KEY.search(str(key))
-            else redact_tree(item)
+            if by_name and isinstance(item, str) and _SECRET_KEY.search(str(key))
+            else redact_tree(item, key not in _KEYED_BY_THE_USERS_COLUMNS)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):

@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, Literal, TextIO
 
@@ -45,7 +45,7 @@ def predict(
     style = parse_section(Layout, dict(map(_key_and_value, layout or [])), "--layout")
     if output and output.exists() and Path(data).exists() and output.samefile(data):
         raise InputError(f"--output: {output} is the file to predict on")
-    with _destination(output) as file:
+    with _destination(output) as file, redirect_stdout(sys.stderr):  # a task may print
         batches = _selected(open_candidate(run, task).predict(data), select)
         if format == "csv":
             write_csv(batches, file)

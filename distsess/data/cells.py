@@ -15,6 +15,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 # Amounts such as $5, 12 %, (3.5) or 1'200 were meant as numbers, though we do not read them.
 _AMOUNT = r"^[-+−(\p{Sc}\pZ]*[0-9][0-9.,'’\pZ]*([eE][-+]?[0-9]+)?[-)%\p{Sc}\pZ]*$"  # noqa: RUF001
 _WITH_UNIT = r"^[-+]?[0-9][0-9.,]*\pZ*(?P<unit>[^0-9]{1,8})$"
+_DOTTED_DATE = r"^[0-9]{1,2}\.[0-9]{1,2}\.[0-9]{2}([0-9]{2})?$"
 _FEW = 10
 
 
@@ -25,7 +26,13 @@ def matches(text: pa.Array, pattern: str) -> Any:
 
 
 def mostly_numbers(text: pa.Array) -> bool:
-    like_numbers = matches(text, f"^{NUMBER}$|{_AMOUNT}")
+    """By cells, or by distinct values, which shows through a column that is mostly `-`."""
+    distinct = text.unique()
+    return _most_are_numbers(text) or (len(distinct) > _FEW and _most_are_numbers(distinct))
+
+
+def _most_are_numbers(text: pa.Array) -> bool:
+    like_numbers = matches(text, f"^{NUMBER}$|{_AMOUNT}") & ~matches(text, _DOTTED_DATE)
     units = pc.extract_regex(text, _WITH_UNIT).field("unit").unique().to_pylist()
     if len(set(units) - {""}) == 1 and len(text.unique()) > _FEW:  # "12 km", but not "1st"
         like_numbers |= matches(text, _WITH_UNIT)

@@ -42,6 +42,10 @@ def ray_job(
         )
     if config.tracking.enabled and config.tracking.uri is None:
         notes.append("for MLflow, set tracking.uri, or MLFLOW_TRACKING_URI in a --secret")
+    for split in ("train", "validation", "test"):
+        path = config.task.arguments.get(split) if config.task else None
+        if isinstance(path, str) and not _is_shared(path, mounts):
+            notes.append(f"task.{split} is on no --volume or s3://, so it must be in the image")
     names = [checked_name(name, "--secret") for name in secrets]
     pods = _Pods(checked_image(image), checked_memory(memory), names, mounts)
     job = {
@@ -61,10 +65,15 @@ def ray_job(
     return job, notes
 
 
+def _is_shared(uri: str, mounts: Sequence[Volume]) -> bool:
+    path = PurePosixPath(posixpath.normpath(uri))
+    return is_remote(uri) or any(path.is_relative_to(volume.path) for volume in mounts)
+
+
 def _volume_for_run(run_dir: str, mounts: Sequence[Volume]) -> Volume | None:
     """A run on a pod's own disk would be lost, so a local one is always put on a claim."""
     folder = PurePosixPath(posixpath.normpath(run_dir))
-    if is_remote(run_dir) or any(folder.is_relative_to(volume.path) for volume in mounts):
+    if _is_shared(run_dir, mounts):
         return None
     return Volume(DEFAULT_CLAIM, folder.parent if folder.parent.name else folder)
 

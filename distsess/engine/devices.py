@@ -52,6 +52,7 @@ def torch_settings(device: torch.device, threads: int | None, reproducible: bool
 def _keep_freed_memory() -> None:
     """glibc would return each step's large tensors to the system, and fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 512 * 2**20)
+        # Ray trains on a thread, whose heaps ignore the trim threshold and heed only the pad.
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, megabytes in ((trim_threshold, 512), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(option, megabytes * 2**20)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from distsess.control.sums import Sum, Sums
+from distsess.errors import InputError
 
 __all__ = [
     "accuracy",
@@ -34,9 +35,11 @@ _MOMENTS = ("#p", "#t", "#pp", "#tt", "#pt")
 
 
 def squared_error(prediction: Tensor, target: Tensor, weights: Tensor | None = None) -> Sum:
-    """Summed over each sample's outputs. `weights` has one entry for each sample or output."""
+    """Summed over each sample's outputs. `weights` is by sample, or shaped like `prediction`."""
     squares = _difference(prediction, target).square()
     if weights is not None:
+        if weights.shape not in ((len(squares),), (len(squares), 1), prediction.shape):
+            raise InputError("squared_error: give a weight for each sample, or for each prediction")
         squares = squares.reshape(len(squares), -1) * weights.reshape(len(squares), -1)
     return Sum(squares.sum(), len(prediction))
 

@@ -87,7 +87,8 @@ def _built_in(loaded: LoadedRun, name: str, folder: Path) -> _Flavor:
     model = pyfunc.FrameModel(loaded)
     return _Flavor(
         {"loader_module": pyfunc.__name__, "data": "model.h5"},
-        ["distsess", "torch", *(["transformers"] if name == "causal_lm" else [])],
+        # Not distsess itself: an installer would fetch whatever has that name on a public index.
+        ["torch", *(["transformers"] if name == "causal_lm" else [])],
         model.frames.inputs(),
         column_specs(model.outputs(model.frames.example())),
     )

@@ -23,7 +23,7 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 from distsess.errors import InputError, RunError
 
 CONNECT_SECONDS = 10
-_NEVER_SHIPPED = [".env"]  # on top of Ray's own list; it is where people keep their keys
+_NEVER_SHIPPED = [".env*", "*.env"]  # on top of Ray's own list; they are where people keep keys
 
 
 @dataclass

@@ -131,6 +131,8 @@ class Dssm(Task):
 
     def measure(self, model: Any, batch: Batch) -> Sums:
         cosines = self._compare(model, batch)[0]
+        if cosines.shape[1] < 2:
+            raise InputError("ranking needs two or more rows")
         count = len(cosines)
         own = torch.zeros(count, dtype=torch.long, device=cosines.device)
         # A tie counts against the model, or one that scores everything alike would look perfect.

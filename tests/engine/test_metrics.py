@@ -12,6 +12,11 @@ from distsess.engine import metrics
 T = torch.tensor
 
 
+def test_weights_of_an_unclear_shape_are_refused():
+    with pytest.raises(ValueError, match="a weight for each sample"):
+        metrics.squared_error(torch.ones(2, 4), torch.ones(2, 4), weights=torch.ones(4))
+
+
 def test_the_worked_examples_of_cntk_and_anndotnet():
     i = torch.arange(1.0, 16)
     assert metrics.squared_error(3 * i - 8, i, weights=16 - i).total == 7680

@@ -6,6 +6,7 @@ import distsess as ds
 from distsess.errors import InputError
 from distsess.tasks.dssm import Dssm
 from tests.support.tables import dssm_binary, saved
+from tests.support.toy import essence, killed_on, train, train_on
 
 
 def pair(folder, name, rows, seed):
@@ -65,3 +66,18 @@ def test_it_learns_to_rank(tmp_path):
     assert ds.TrainingSession(config).train().test["accuracy"] > 0.85
     batches = open_candidate(config.run_dir).predict(",".join(test))
     assert sum(len(outputs["similarity"]) for outputs in batches) == 100
+
+
+def test_a_kill_and_a_resize_give_the_bits_of_one_worker(tmp_path):
+    task = Dssm(train=pair(tmp_path, "t", 30, 0), validation=pair(tmp_path, "v", 7, 1), layers=[8])
+    changes = {"reproducible": True, "optimizer": {"lr": 0.01}, "stop": {"max_epochs": 3}}
+    killed_on(2, tmp_path / "a", lambda event: event.spent.updates > 11, task, **changes)
+    resumed = train_on(3, tmp_path / "a", task, **changes)
+    assert essence(resumed) == essence(train(tmp_path / "b", task, **changes))
+
+
+def test_one_row_cannot_be_ranked(tmp_path):
+    task = Dssm(train=pair(tmp_path, "t", 6, 0), layers=[8])
+    task.prepare()
+    with pytest.raises(InputError, match="two or more rows"):
+        task.measure(task.model(), task.read(",".join(pair(tmp_path, "one", 1, 0)))[0])
