@@ -32,7 +32,7 @@ class AllReduce:
         """What `.grad` must be multiplied by to be the sum, since DDP averages."""
         if group.size > 1:
             ignore = DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
-            ignore(measurer, measurer.caches)
+            ignore(measurer, measurer.caches)  # type: ignore[no-untyped-call]
             # Looking for unused parameters also stops DDP from regrouping its buckets after the
             # first update, which would change the order of additions after every resume.
             self._module = DistributedDataParallel(
