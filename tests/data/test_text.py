@@ -53,7 +53,9 @@ def test_utf16_is_never_read_as_utf8(tmp_path, encoding):
     assert words_in(path, encoding) == [["the", "end"]]
 
 
-@pytest.mark.parametrize("content", [CLEAN.encode(), gzip.compress(CLEAN.encode())[:-12]])
+@pytest.mark.parametrize(
+    "content", [CLEAN.encode(), gzip.compress(CLEAN.encode())[:-12]], ids=["plain", "cut short"]
+)
 def test_broken_gzip_is_refused(tmp_path, content):
     (tmp_path / "a.gz").write_bytes(content)
     with pytest.raises(InputError, match=r"a\.gz: cannot be read"):
