@@ -1,4 +1,4 @@
-# The Penn Treebank within the size of TheanoLM's model (3.94 million parameters) and its 15 epochs.
+# The Penn Treebank within the size of TheanoLM's model (3.94 million parameters).
 # docs/language-models.md says where to get the corpus.
 run_dir: runs/ptb
 seed: 1
@@ -22,6 +22,6 @@ validation:
   patience: null
 stop:
   rule: epoch-count
-  max_epochs: 15
+  max_epochs: 10
 cluster:
   workers: 2

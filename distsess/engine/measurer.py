@@ -96,7 +96,7 @@ def on_host(rows: list[list[Sums]]) -> list[list[Sums]]:
 
 
 def _plain(value: Any) -> Any:
-    return value.detach() if isinstance(value, torch.Tensor) else value
+    return value.detach().reshape(()) if isinstance(value, torch.Tensor) else value
 
 
 def _checked(measured: Any) -> Mapping[str, Sum]:

@@ -105,7 +105,8 @@ class Replica:
         # A row for each micro-batch: adding zeros is exact, so the deal cannot change the sum.
         table = torch.zeros(batch.parts, 2, dtype=torch.float64, device=self.measurer.device)
         for part, sums in zip(batch.mine, rows, strict=False):
-            table[part, 0], table[part, 1] = sums["loss"].total, sums["loss"].count
+            table[part, 0].fill_(sums["loss"].total)  # assigning a number would wait for a GPU
+            table[part, 1].fill_(sums["loss"].count)
         if self.group.size > 1:
             dist.all_reduce(table)
         return table.sum(0).unbind()

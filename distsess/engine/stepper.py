@@ -29,11 +29,8 @@ class Stepper:
         self._base_rates = [float(group["lr"]) for group in self._groups]
         self.base_rate = self._base_rates[0]
         # A fused kernel can divide the gradient, and skip a step, with no pass or wait of ours.
-        self._kernel_scales = (
-            getattr(self._optimizer, "_step_supports_amp_scaling", False)
-            and all(parameter.dtype == torch.float32 for parameter in self._parameters)
-            and not config.l2
-        )
+        fused = getattr(self._optimizer, "_step_supports_amp_scaling", False)
+        self._kernel_scales = fused and all(p.dtype == torch.float32 for p in self._parameters)
 
     @torch.no_grad()
     def step(self, count: Tensor, multiplier: int, samples: int, rate_factor: float) -> Tensor:
@@ -48,13 +45,13 @@ class Stepper:
         norm = _norm(gradients) / divisor
         if config.clip_norm:
             divisor = divisor * ((norm + 1e-6) / config.clip_norm).clamp(min=1)
+        for parameter, gradient in zip(used, gradients, strict=True) if config.l2 else ():
+            gradient.addcmul_(parameter, divisor * config.l2)
         if self._kernel_scales:
             self._optimizer.grad_scale = divisor.float()
             self._optimizer.found_inf = None if count.is_cpu else empty.float()
         else:
             torch._foreach_div_(gradients, divisor)
-        if config.l2:
-            torch._foreach_add_(gradients, used, alpha=config.l2)
         self._set_rates(samples, rate_factor)
         before = [parameter.clone() for parameter in used] if config.clip_step else []
         self._optimizer.step()

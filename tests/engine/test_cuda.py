@@ -79,7 +79,8 @@ def test_an_update_never_waits_for_the_device(tmp_path, monkeypatch, optimizer):
         return watched[-1]
 
     monkeypatch.setattr(Replica, "_update", strictly)
-    options = {"name": optimizer, "lr": 0.01, "clip_norm": 1, "clip_step": 5, "l1": 1e-6}
+    options = {"name": optimizer, "lr": 0.01, "clip_norm": 1, "clip_step": 5}
+    options |= {"l1": 1e-6, "l2": 1e-6}
     ds.TrainingSession(language_model(tmp_path, optimizer=options)("run")).train()
     assert len(watched) == 40
 
