@@ -1,6 +1,5 @@
 """Rank 0's extra duty: joins the pure coordinator to the store, the callbacks and the outside."""
 
-import logging
 from collections import deque
 from dataclasses import replace
 from typing import Any, Protocol
@@ -8,11 +7,9 @@ from typing import Any, Protocol
 from distsess.control.callbacks import Callbacks
 from distsess.control.commands import Command, Commit
 from distsess.control.coordinator import Coordinator
-from distsess.control.events import Committed, Event, Finished, Save, Started, Trained
+from distsess.control.events import Committed, Event, Finished, Save, Started
 from distsess.control.result import Result
 from distsess.control.weights import Weights
-from distsess.errors import suggestion
-from distsess.store.history import RECORDED
 from distsess.store.snapshot import Snapshot
 from distsess.store.writer import Writer
 
@@ -104,35 +101,14 @@ class Leader:
         event = self._coordinator.reporter.event(Finished, result=result)
         self._callbacks.deliver(event)
 
-    def _question_metric(self, first: Trained) -> None:
-        """A misspelt metric would otherwise go unnoticed until the first reading."""
-        plan = self._coordinator.plan
-        metric = plan.config.validation.metric
-        if plan.validates and first.metrics and metric not in first.metrics:
-            logging.getLogger("distsess").warning(
-                "validation.metric: training reports no %r, and the run will fail unless "
-                "evaluation does; %s",
-                metric,
-                suggestion(metric, first.metrics),
-            )
-
     def _announce_commits(self) -> None:
         self._announce([self._landing.popleft() for _ in range(self._writer.landed())])
 
     def _announce(self, events: list[Event]) -> None:
         """A callback's request may cause further events, which follow in turn."""
-        queue, every = deque(events), self._coordinator.plan.config.tracking.every
+        queue = deque(events)
         while queue:
             event = queue.popleft()
-            off_cadence = isinstance(event, Trained) and event.every != str(every)
-            if isinstance(event, RECORDED) and not off_cadence:
-                self._writer.note(event)
-            if (
-                isinstance(event, Trained)
-                and event.spent.updates == event.updates
-                and not off_cadence
-            ):
-                self._question_metric(event)
             self._host.show(event)
             for request in self._callbacks.deliver(event):
                 queue.extend(self._coordinator.request(request))

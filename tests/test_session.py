@@ -251,3 +251,11 @@ def test_a_doubtful_metric_is_questioned_after_the_first_updates(tmp_path, capsy
     with pytest.raises(ds.InputError):
         train(tmp_path, validation={"metric": "maee", "goal": "min"})
     assert "training reports no 'maee'" in capsys.readouterr().err
+
+
+def test_the_tail_of_a_reentered_epoch_is_not_summed_up(tmp_path, capsys):
+    assert train(tmp_path).rollbacks
+    lines = [line for line in capsys.readouterr().err.splitlines() if "samples/s" not in line]
+    after = [lines[at + 1] for at, line in enumerate(lines) if "rolled back" in line]
+    assert not any(line.startswith("Epoch") for line in after)
+    assert any(line.startswith("Epoch 1 done") for line in lines)

@@ -4,20 +4,22 @@ import logging
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from functools import partial
 
 import torch
 
 from distsess import loop
 from distsess.control.callbacks import Callbacks
 from distsess.control.coordinator import Coordinator
-from distsess.control.events import Callback
+from distsess.control.events import Callback, Event, Trained
+from distsess.control.plan import Plan
 from distsess.engine.datasets import open_datasets
 from distsess.engine.devices import torch_settings
 from distsess.engine.group import Group, is_lost_peer
 from distsess.engine.replica import Replica
 from distsess.engine.task import Dataset
 from distsess.engine.weights import load_model
-from distsess.errors import InputError, one_line
+from distsess.errors import InputError, one_line, suggestion
 from distsess.launch.job import Job
 from distsess.launch.mirroring import open_mirror
 from distsess.launch.profiler import Profiler
@@ -66,7 +68,8 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
     assert config.tracking.every, "planning fixes it"
     with Writer(folder, attempt, last, config.checkpoint.keep) as writer:
         mirror = open_mirror(job, folder, last.manifest.run_id, writer.history())
-        ours: list[Callback] = [mirror] if mirror else []
+        ours: list[Callback] = [writer.note, partial(_question_metric, job.plan)]
+        ours += [mirror] if mirror else []
         ours += [Profiler(folder)] if job.profile else []
         callbacks = Callbacks([*ours, *job.callbacks], config.tracking.every)
         coordinator = Coordinator(
@@ -97,6 +100,20 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
         finally:
             if mirror:
                 mirror.close(patience)
+
+
+def _question_metric(plan: Plan, event: Event) -> None:
+    """A misspelt metric would otherwise go unnoticed until the first reading."""
+    metric = plan.config.validation.metric
+    if not (isinstance(event, Trained) and event.spent.updates == event.updates):
+        return
+    if plan.validates and event.metrics and metric not in event.metrics:
+        logger.warning(
+            "validation.metric: training reports no %r, and the run will fail unless "
+            "evaluation does; %s",
+            metric,
+            suggestion(metric, event.metrics),
+        )
 
 
 def _take_initial_weights(job: Job, replica: Replica, at_start: bool | None) -> None:

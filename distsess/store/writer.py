@@ -12,7 +12,7 @@ from typing import Literal, Self
 from distsess.control.events import Event
 from distsess.control.weights import Weights
 from distsess.store.folder import Folder, StorageError
-from distsess.store.history import decode_events, encode_event
+from distsess.store.history import RECORDED, decode_events, encode_event
 from distsess.store.lease import Attempt
 from distsess.store.manifest import Manifest, Stamp, StoredFile, StoredSnapshot, encode_manifest
 from distsess.store.recovery import Recovered, read_history, verified
@@ -42,7 +42,9 @@ class Writer:
         return decode_events(b"".join(self._history))
 
     def note(self, event: Event) -> None:
-        self._history.append(encode_event(event))
+        """A callback: adds to the history that the next commit stores."""
+        if isinstance(event, RECORDED):
+            self._history.append(encode_event(event))
 
     def hold(self, key: int, snapshot: Snapshot) -> None:
         """Keeps it in memory. It is written only if a commit names it."""

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from distsess.control.durations import Duration
-from distsess.control.events import Event, Trained
+from distsess.control.events import EpochEnded, Event, RolledBack, Trained
 from distsess.control.result import Result
 from distsess.redaction import redact
 from distsess.tracking import console_lines as lines
@@ -41,6 +41,7 @@ class Console(logging.Handler):
         )
         self._row = self._bar.add_task("", rest="")
         self._pace = lines.Pace()
+        self._reentered_epoch: int | None = None
         self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -63,6 +64,10 @@ class Console(logging.Handler):
         self._say(("warning: " if warning else "") + record.getMessage(), "yellow" * warning)
 
     def show(self, event: Event) -> None:
+        if isinstance(event, RolledBack):
+            self._reentered_epoch = event.epoch
+        if isinstance(event, EpochEnded) and event.epoch == self._reentered_epoch:
+            return  # its metrics would be of the few updates since the roll-back
         if not isinstance(event, Trained):
             if line := lines.describe(event):
                 self._say(line, lines.style(event))
