@@ -76,10 +76,11 @@ def _needed(predictor: _Predictor, inputs: list[Tensors], outputs: list[Tensors]
     """Leaves out whatever the outputs do not depend on, such as the targets."""
     for name in list(inputs[0]):
         fewer = [{key: each[key] for key in each if key != name} for each in inputs]
-        # A mask that happens to be all ones could be left out here, but zeroing it shows its use.
-        zeroed = [each | {name: torch.zeros_like(each[name])} for each in inputs]
         with suppress(Exception):
-            _check(predictor, zeroed, outputs)
+            # A mask that hides nothing here could be left out; its opposite shows its use.
+            for fill in (0, 1):
+                filled = [each | {name: torch.full_like(each[name], fill)} for each in inputs]
+                _check(predictor, filled, outputs)
             _check(predictor, fewer, outputs)
             inputs = fewer
     return inputs
