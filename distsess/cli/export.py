@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from distsess.cli.options import OwnTask, Run
+from distsess.cli.output import results_only
 from distsess.errors import InputError
 
 
@@ -24,5 +25,6 @@ def export(
 
     if is_remote(out):
         raise InputError(f"{out}: export to a local folder, then copy it")
-    export_run(run, Path(out), format, task)
+    with results_only():
+        export_run(run, Path(out), format, task)
     print(out)

@@ -5,13 +5,14 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, TextIO
 
 import typer
 
 from distsess.cli.options import OwnTask, Run
+from distsess.cli.output import results_only
 from distsess.errors import InputError, suggestion
 
 
@@ -45,8 +46,10 @@ def predict(
     style = parse_section(Layout, dict(map(_key_and_value, layout or [])), "--layout")
     if output and output.exists() and Path(data).exists() and output.samefile(data):
         raise InputError(f"--output: {output} is the file to predict on")
-    with _destination(output) as file, redirect_stdout(sys.stderr):  # a task may print
-        batches = _selected(open_candidate(run, task).predict(data), select)
+    with _destination(output) as file:
+        with results_only():
+            loaded = open_candidate(run, task)
+        batches = _selected(_quietly(loaded.predict(data)), select)
         if format == "csv":
             write_csv(batches, file)
         else:
@@ -58,6 +61,16 @@ def _key_and_value(text: str) -> tuple[str, str]:
     if not equals:
         raise InputError(f"--layout: expected KEY=VALUE (got {text!r})")
     return key, value
+
+
+def _quietly(batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A task may print while it works, and standard output is open only between batches."""
+    while True:
+        with results_only():
+            outputs = next(batches, None)
+        if outputs is None:
+            return
+        yield outputs
 
 
 def _selected(

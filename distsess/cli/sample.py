@@ -1,3 +1,5 @@
+"""`distsess sample`."""
+
 import math
 from typing import Annotated
 

@@ -12,7 +12,7 @@ from tests.support.tables import saved
 
 QUIET = {"tracking": {"enabled": False}, "stop": {"max_updates": 30}}
 OWN_TASK = """
-import torch, distsess as ds
+import os, torch, distsess as ds
 
 class Double(ds.Task):
     def model(self):
@@ -23,6 +23,11 @@ class Double(ds.Task):
 
     def measure(self, model, batch):
         return {"loss": ds.metrics.mse(model(batch), batch.expand(-1, 2))}
+
+    def predict(self, model, batch):
+        print("from Python")
+        os.write(1, b"from a native library")
+        return model(batch)
 
     def read(self, path):
         return torch.tensor([[float(line)] for line in open(path)])
@@ -84,7 +89,7 @@ def test_an_output_that_cannot_or_must_not_be_written_is_refused(run, tmp_path):
             predict(run, "--data", data, "--output", output)
 
 
-def test_a_users_own_task(tmp_path, monkeypatch):
+def test_a_users_own_task_which_prints(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     saved(tmp_path / "doubling.py", OWN_TASK)
@@ -93,5 +98,8 @@ def test_a_users_own_task(tmp_path, monkeypatch):
     assert predict("run", "--data", data, "--task", "doubling:Double", "--output", "out.csv") == ""
     header, *rows = csv.reader((tmp_path / "out.csv").read_text().splitlines())
     expected = ds.load("run", task="doubling:Double")(torch.tensor([[3.0], [-1]]))
+    printed = predict("run", "--data", data, "--task", "doubling:Double")
+    assert printed == (tmp_path / "out.csv").read_text()
+    assert "native" not in capfd.readouterr().out
     assert header == ["output_0", "output_1"]
     torch.testing.assert_close(torch.tensor([list(map(float, row)) for row in rows]), expected)
