@@ -25,6 +25,7 @@ from distsess.engine.weights import load_model
 from distsess.errors import InputError
 from distsess.store.record import candidate_file
 from distsess.store.snapshot import read_snapshot
+from distsess.tasks.language_model.text_task import TextTask
 from distsess.tasks.registry import BUILT_IN, build_task
 
 
@@ -68,8 +69,9 @@ class LoadedRun:
         counts = {name: _whole(each.count) for name, each in sums.items() if name in metrics}
         return Evaluation(len(dataset), metrics, counts)
 
-    def predict(self, data: str | None) -> Iterator[dict[str, Any]]:
-        for batch in self._read(self.dataset(data)):
+    def predict(self, data: str) -> Iterator[dict[str, Any]]:
+        read = self.task.read_every_line if isinstance(self.task, TextTask) else self.task.read
+        for batch in self._read(checked_dataset(read(data), data)):
             offsets = cut(batch.size, batch.parts)
             for part, inputs in batch.mine.items():
                 with torch.no_grad(), self._measurer.autocast():
@@ -122,18 +124,12 @@ def _recorded_task(recorded: Named | None, name: str | None) -> Task:
     """Code is imported only when the caller names it, never because a stored file does."""
     if name is not None:
         return build_task(Named(name=name, **(recorded.arguments if recorded else {})))
-    if recorded and recorded.name in BUILT_IN and not _names_code(recorded.arguments):
+    if recorded and recorded.name in BUILT_IN and not recorded.arguments.get("factory"):
         return build_task(recorded)
     raise InputError(
         "this run used your own code, which is imported only if you name it: pass "
         f"--task {recorded.name if recorded else 'module:Class'} (or task= in Python)"
     )
-
-
-def _names_code(value: Any) -> bool:
-    if isinstance(value, dict):
-        return bool(value.get("factory")) or _names_code(list(value.values()))
-    return isinstance(value, list) and any(map(_names_code, value))
 
 
 def _one_each(outputs: Any, samples: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -46,7 +47,8 @@ def read_numpy(source: Source) -> Iterator[Chunk]:
     if not zipfile.is_zipfile(path):
         array = _mapped(path, source.path)
         if array.ndim == 2 and array.shape[1] <= MAX_STREAMS:
-            yield from _chunks(source.path, {str(i): row for i, row in enumerate(array.T, 1)})
+            columns = {str(i): column for i, column in enumerate(array.T, 1)}
+            yield from (replace(chunk, numbered=True) for chunk in _chunks(source.path, columns))
         else:
             yield from _chunks(source.path, {"1": array})
         return
@@ -74,6 +76,8 @@ def _mapped(path: Path, shown: str) -> Any:
 
 def _chunks(path: str, arrays: Mapping[str, Any]) -> Iterator[Chunk]:
     arrays = {name: array for name, array in arrays.items() if array.shape}
+    if len(arrays) > MAX_STREAMS:
+        raise InputError(f"{path}: more than the limit of {MAX_STREAMS:,} arrays")
     lengths = {len(array): name for name, array in arrays.items()}
     if len(lengths) > 1:
         found = ", ".join(f"{name} has {length:,}" for length, name in list(lengths.items())[:5])

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from distsess.data.fields import parse_numbers, parse_pairs
-from distsess.data.lines import read_lines
 from distsess.data.source import Source
 from distsess.data.streams import (
     CHUNK_VALUES,
@@ -77,7 +76,7 @@ def read_cntk_text(source: Source) -> Iterator[Chunk]:
 def _sequences(source: Source) -> Iterator[list[Line]]:
     sequence: list[Line] = []
     current: int | None = None  # stays None if the first line has no id: all ids are then ignored
-    for number, line in enumerate(read_lines(source), 1):
+    for number, line in enumerate(source.lines(), 1):
         try:
             given, texts = _split(line)
         except ValueError as error:

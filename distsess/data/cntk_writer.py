@@ -11,7 +11,6 @@ from pydantic import Field
 from distsess.control.sections import Section
 from distsess.data.lines import read_lines
 from distsess.data.predictions import Outputs, on_host
-from distsess.data.source import Source
 from distsess.errors import InputError
 
 Kind = Literal["real", "category", "sparse"]
@@ -62,7 +61,8 @@ def write_cntk(batches: Iterable[Outputs], file: TextIO, kind: Kind, layout: Lay
 
 
 def _read_labels(path: str) -> list[str]:
-    return [label for line in read_lines(Source(path=path)) if (label := line.strip())]
+    lines = read_lines(path, "utf-8", "save it as UTF-8")
+    return [label for line in lines if (label := line.strip())]
 
 
 def _only_numeric(outputs: Outputs) -> str:

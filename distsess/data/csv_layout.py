@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from distsess.data.lines import MAX_LINE, read_lines
+from distsess.data.lines import MAX_LINE
 from distsess.data.source import Source
 from distsess.data.streams import MAX_STREAMS
 from distsess.errors import InputError
@@ -27,6 +27,7 @@ class Layout:
     lines_above: int
     """Before the first row of data."""
     hint: str
+    numbered: bool = False
 
 
 def records(lines: Iterable[str], delimiter: str, path: str, above: int = 0) -> Iterator[Record]:
@@ -52,7 +53,7 @@ def find_layout(source: Source) -> Layout:
         key=lambda trial: _regularity(trial[1]),
     )
     if not rows:
-        next(records(read_lines(source), delimiter, source.path), None)  # raises if quotes are why
+        next(records(source.lines(), delimiter, source.path), None)  # raises if quotes are why
         raise InputError(f"{source.path}: holds no rows")
     width = _usual_width(rows)
     if width > MAX_STREAMS:
@@ -81,15 +82,14 @@ def find_layout(source: Source) -> Layout:
         f"Line {line} is read as data, so the columns are named 1 to {len(top)}. Use those numbers,"
         " list the names in reader.header, or set it to true if this line is the header."
     )
-    return Layout(delimiter, [str(i + 1) for i in range(len(top))], line - 1, hint)
+    return Layout(delimiter, [str(i + 1) for i in range(len(top))], line - 1, hint, numbered=True)
 
 
 def _sample(source: Source, delimiter: str) -> list[Record]:
     rows: list[Record] = []
     size = 0
-    lines = read_lines(source)
     try:
-        for row in records(lines, delimiter, source.path, source.skip_lines or 0):
+        for row in records(source.lines(), delimiter, source.path, source.skip_lines or 0):
             rows.append(row)
             size += sum(map(len, row[1])) + len(row[1])
             if len(rows) >= _SAMPLE_LINES or (size > _SAMPLE_CHARACTERS and len(rows) > 2):

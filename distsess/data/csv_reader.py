@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from distsess.data.cells import matches
 from distsess.data.csv_layout import Layout, find_layout, records
-from distsess.data.lines import read_lines
 from distsess.data.source import Source
 from distsess.data.streams import CHUNK_VALUES, Chunk, Stream, first
 from distsess.errors import InputError
@@ -34,7 +33,7 @@ def read_csv(source: Source) -> Iterator[Chunk]:
             for i, name in enumerate(layout.names)
             if name
         }
-        yield Chunk(source.path, "line", np.array(lines), streams, layout.hint)
+        yield Chunk(source.path, "line", np.array(lines), streams, layout.hint, layout.numbered)
 
 
 def _column(cells: pa.Array, index: int, width: int) -> Stream:
@@ -47,7 +46,7 @@ def _blocks(source: Source, layout: Layout) -> Iterator[tuple[list[int], pa.Arra
     needed = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
     lines: list[int] = []
     cells: list[str] = []
-    for line, row in records(read_lines(source), layout.delimiter, source.path, layout.lines_above):
+    for line, row in records(source.lines(), layout.delimiter, source.path, layout.lines_above):
         if len(row) != width:
             if len(row) < needed or any(map(str.strip, row[width:])):
                 problem = f"expected {width} cells separated by {layout.delimiter!r}"

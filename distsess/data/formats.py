@@ -4,14 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
-from pathlib import PurePosixPath
 
 from distsess.data.arrays import read_hdf5, read_numpy
 from distsess.data.cntk_binary import read_cntk_binary, read_dssm
 from distsess.data.cntk_text import read_cntk_text
 from distsess.data.csv_reader import read_csv
 from distsess.data.libsvm import read_libsvm
-from distsess.data.lines import read_lines
+from distsess.data.lines import extension
 from distsess.data.parquet import read_parquet
 from distsess.data.source import Format, Source
 from distsess.data.streams import Chunk, folded
@@ -34,14 +33,13 @@ _LIBSVM_LINE = re.compile(r"([-+\d.eE]+\s+)?(qid:\d+\s+)?\d+:[-+\d.eE]+(\s|$)")
 def format_of(source: Source) -> Format:
     if source.format:
         return source.format
-    name = re.sub(r"\.(gz|bz2|zst)$", "", source.path.partition("?")[0].lower())
-    suffix = PurePosixPath(name).suffix
+    suffix = extension(source.path)
     if suffix in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{source.path}: save the sheet as CSV first")
     for kind, (_, suffixes) in _READERS.items():
         if suffix in suffixes.split():
             return kind
-    for line in islice(read_lines(source), 1000):
+    for line in islice(source.lines(), 1000):
         if (start := line.strip()[:1000]) and not start.startswith("#"):
             if _CNTK_LINE.match(start):
                 return "cntk_text"

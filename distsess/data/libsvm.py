@@ -7,7 +7,6 @@ import numpy as np
 
 from distsess.data.cells import NUMBER
 from distsess.data.fields import parse_numbers, parse_pairs
-from distsess.data.lines import read_lines
 from distsess.data.source import Source
 from distsess.data.streams import CHUNK_VALUES, Chunk, Stream
 from distsess.errors import InputError
@@ -18,7 +17,7 @@ _LINE = re.compile(r"(?:([^\s:]+)(?:\s+|$))?(?:qid:\S+\s*)?(.*)")
 def read_libsvm(source: Source) -> Iterator[Chunk]:
     rows: list[tuple[int, str, str]] = []
     size = 0
-    for number, line in enumerate(read_lines(source), 1):
+    for number, line in enumerate(source.lines(), 1):
         if (text := line.partition("#")[0].strip()) and (parts := _LINE.match(text)):
             rows.append((number, parts[1] or "", parts[2]))
             size += 1 + text.count(":")

@@ -10,7 +10,17 @@ import pyarrow.parquet as pq
 
 from distsess import files
 from distsess.data.source import Source
-from distsess.data.streams import CHUNK_VALUES, Chunk, Fault, Stream, first, row_of, starts_of
+from distsess.data.streams import (
+    CHUNK_VALUES,
+    MAX_DENSE_WIDTH,
+    MAX_STREAMS,
+    Chunk,
+    Fault,
+    Stream,
+    first,
+    row_of,
+    starts_of,
+)
 from distsess.errors import InputError
 
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
@@ -23,6 +33,8 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             if not file.metadata.num_rows:
                 return
+            if file.metadata.num_columns > MAX_STREAMS:
+                raise InputError(f"{source.path}: more than the limit of {MAX_STREAMS:,} columns")
             group = file.metadata.row_group(0)
             values = sum(group.column(i).num_values for i in range(group.num_columns))
             step = max(1, CHUNK_VALUES * max(1, group.num_rows) // max(100, values))
@@ -69,4 +81,6 @@ def _stream(column: pa.Array, fault: Fault) -> Stream:
     if (row := first(lengths != lengths[0])) is not None:
         advice = "store a sequence as a list of lists"
         raise fault(row, f"{lengths[row]} numbers, where other rows have {lengths[0]}; {advice}")
+    if lengths[0] > MAX_DENSE_WIDTH:
+        raise fault(0, f"wider than the limit of {MAX_DENSE_WIDTH:,} dense values")
     return Stream(inner.values.reshape(len(column), -1))

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 import numpy as np
@@ -42,7 +42,7 @@ def write_csv(batches: Iterable[Outputs], file: TextIO) -> None:
             _write_row(file, row)
 
 
-def _write_row(file: TextIO, cells: Iterable[str]) -> None:
+def _write_row(file: TextIO, cells: Sequence[str]) -> None:
     # Spreadsheets in many countries split at semicolons, which would start a new cell mid-text.
     risky = any(mark in cell for cell in cells for mark in ";\t\r")
     quoting = csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL

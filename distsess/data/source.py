@@ -1,12 +1,13 @@
 """A table file, and the options that say how to read it."""
 
-import codecs
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from distsess.control.sections import Count, Natural, Section
+from distsess.data.lines import Encoding, read_lines
 from distsess.data.streams import MAX_SPARSE_WIDTH, folded
 
 Format = Literal["csv", "parquet", "hdf5", "numpy", "libsvm", "cntk_text", "cntk_binary", "dssm"]
@@ -23,7 +24,7 @@ class Reader(Section):
         default_factory=dict
     )
     """The widths of CNTK text streams and of sparse streams, where inferring them will not do."""
-    encoding: str = "utf-8"
+    encoding: Encoding = "utf-8"
     """Of a text file."""
     delimiter: Annotated[str, Field(pattern='^[^"\r\n]$')] | None = None
     """Between the cells of a CSV file. Null finds a comma, semicolon, tab or bar."""
@@ -40,15 +41,6 @@ class Reader(Section):
     minibatch: Natural = 0
     """Refuse a `cntk_binary` file whose first block has another number of rows. 0 takes any."""
 
-    @field_validator("encoding")
-    @classmethod
-    def _is_known(cls, encoding: str) -> str:
-        try:
-            "a".encode(encoding)
-        except LookupError:
-            raise ValueError("expected a text encoding, such as utf-8 or cp1252") from None
-        return codecs.lookup(encoding).name
-
 
 class Source(Reader):
     path: Annotated[str, Field(min_length=1)]
@@ -63,6 +55,10 @@ class Source(Reader):
         """This file's own options, with the rest from `reader`."""
         own = self.model_dump(exclude_unset=True)
         return self.model_validate(reader.model_dump(exclude_unset=True) | own)
+
+    def lines(self) -> Iterator[str]:
+        advice = "save it as UTF-8, or set reader.encoding (such as cp1252) or reader.format"
+        return read_lines(self.path, self.encoding, advice)
 
     def dimension(self, stored: str) -> int | None:
         """The width that was given for the stream that the file calls `stored`."""

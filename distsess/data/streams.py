@@ -61,6 +61,8 @@ class Chunk:
     """Parsed on demand, so that a stream that nobody uses costs nothing and cannot fail."""
     hint: str = ""
     """What the reader assumed that could explain a stream's absence."""
+    numbered: bool = False
+    """Whether the file names no column, so that each is known by its position."""
 
     def __len__(self) -> int:
         return len(self.places)

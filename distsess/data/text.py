@@ -1,58 +1,33 @@
 """Text files with one sentence a line, read as a stream."""
 
-import gzip
-import io
 import json
 import re
 import unicodedata
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import AfterValidator
 
 from distsess import files
+from distsess.data.lines import extension, read_lines
 from distsess.errors import InputError, suggestion
 
-
-def _known_encoding(name: str) -> str:
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding=name)
-    except LookupError:
-        raise ValueError("expected an encoding such as utf-8, cp1252 or utf-16") from None
-    return name
+MAX_TEXT_LINE = 250_000_000
+"""Some corpora are one line: text8 has 100,000,000 characters."""
 
 
-Encoding = Annotated[str, AfterValidator(_known_encoding)]
+def read_text(uri: str, encoding: str) -> Iterator[str]:
+    """Each line, blank ones included."""
+    advice = f"save it as {encoding}, or train with task.encoding set, such as to cp1252 or utf-16"
+    return read_lines(uri, encoding, advice, MAX_TEXT_LINE)
 
-_ADVICE = "save the file as {0}, or train with task.encoding set, such as to cp1252 or utf-16"
 
-
-def read_lines(uri: str, encoding: str) -> Iterator[tuple[int, str]]:
-    """Each line with its number, blank ones included. A name ending in .gz means gzip."""
-    opener = gzip.open if uri.lower().endswith(".gz") else open
-    advice = _ADVICE.format(encoding)
-    number = 0
-    try:
-        with opener(files.local_copy(uri), "rt", encoding=encoding) as file:
-            for number, line in enumerate(file, 1):
-                if "\0" in line:
-                    raise InputError(f"{uri}, line {number}: text holds no zero bytes; {advice}")
-                yield number, line.removeprefix("\ufeff").removesuffix("\n")
-    except UnicodeDecodeError as error:
-        # Decoding runs a block ahead of the lines that were handed out.
-        number += len(error.object[: error.start + 1].splitlines())
-        found = f"byte 0x{error.object[error.start]:02x} is not {encoding}"
-        raise InputError(f"{uri}, line {number}: {found}; {advice}") from None
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise InputError(f"{uri}: cannot be read: {error}") from None
+def composed(text: str) -> str:
+    """An accent is the same whether or not it was saved apart from its letter."""
+    return unicodedata.normalize("NFC", text)
 
 
 def split_words(line: str) -> list[str]:
-    """Splits at any white space. An accent is the same whether or not it was saved composed."""
-    return unicodedata.normalize("NFC", line).split()
+    return composed(line).split()
 
 
 def count_words(uri: str, encoding: str) -> tuple[Counter[str], int]:
@@ -61,7 +36,7 @@ def count_words(uri: str, encoding: str) -> tuple[Counter[str], int]:
     def count(folder: Path) -> None:
         counts: Counter[str] = Counter()
         sentences = 0
-        for _, line in read_lines(uri, encoding):
+        for line in read_text(uri, encoding):
             words = split_words(line)
             counts.update(words)
             sentences += bool(words)
@@ -73,13 +48,13 @@ def count_words(uri: str, encoding: str) -> tuple[Counter[str], int]:
 
 
 def is_json_lines(uri: str) -> bool:
-    return uri.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
+    return extension(uri) in (".jsonl", ".ndjson", ".json")
 
 
 def read_documents(uri: str, encoding: str, field: str) -> Iterator[str]:
     """The text of each line, or in JSON Lines its `field`. A blank line gives an empty string."""
     as_json = is_json_lines(uri)
-    for number, line in read_lines(uri, encoding):
+    for number, line in enumerate(read_text(uri, encoding), 1):
         text = line.strip()
         yield _text_in(text, field, f"{uri}, line {number}") if text and as_json else text
 

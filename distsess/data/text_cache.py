@@ -49,4 +49,4 @@ def cached_sequences(uri: str, recipe: Any, sequences: Iterable[Sequence[int]]) 
         if not end:
             raise InputError(f"{uri}: the file holds no text to predict")
 
-    return Sequences(files.cached("sequences-1", [files.digest(uri), recipe], write))
+    return Sequences(files.cached("sequences-2", [files.digest(uri), recipe], write))

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from distsess.data.text import read_lines, split_words
+from distsess.data.text import read_text, split_words
 from distsess.errors import InputError
 
 START, END, UNKNOWN = SPECIAL = ("<s>", "</s>", "<unk>")
@@ -107,7 +107,7 @@ def read_vocabulary(uri: str, format: Format, encoding: str) -> dict[str, Member
     names = _FIELDS[format]
     members: dict[str, Membership] = {}
     first_lines: dict[str, int] = {}
-    for number, line in read_lines(uri, encoding):
+    for number, line in enumerate(read_text(uri, encoding), 1):
         if not (values := split_words(line)):
             continue
         place = f"{uri}, line {number}"

@@ -3,12 +3,9 @@
 `Task.read` would leave an entry in this machine's cache for every request to a served model.
 """
 
-import json
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,20 +34,8 @@ class TextFrames:
         return {"text": ["a"]}
 
     def dataset(self, columns: Columns) -> list[Sample]:
-        options, texts = (
-            self.task.options,
-            [t if isinstance(t, str) else "" for t in columns["text"]],
-        )
-        if field := getattr(options, "field", None):  # JSON Lines can keep a text's line breaks
-            name, lines = "texts.jsonl", [json.dumps({field: text}) for text in texts]
-        else:
-            name, lines = "texts.txt", [" ".join(text.split()) for text in texts]
-        with tempfile.TemporaryDirectory(prefix="distsess-") as folder:
-            path = Path(folder, name)
-            path.write_text("".join(f"{line}\n" for line in lines), options.encoding, "replace")
-            return [
-                Sample(np.array(ids, np.int32), 1.0) for ids in self.task.encode_file(str(path))
-            ]
+        texts = [text.strip() if isinstance(text, str) else "" for text in columns["text"]]
+        return [Sample(np.array(ids), 1.0) for ids in self.task.encode(texts)]
 
 
 @dataclass(frozen=True)

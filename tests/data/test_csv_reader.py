@@ -82,7 +82,7 @@ def test_a_mark_that_could_be_either_needs_the_option(tmp_path):
         ("a,b\n1,2\n\n3kg,4\n", "line 4: a: expected a plain number, not '3kg'"),
         ("a,b\n1,2\n1e999,4\n", "line 3: a: a value is infinite"),
         ("a,a\n1,2\n", "line 1: two columns are named 'a'"),
-        (b"a,b\n1,2\n3,caf\xe9\n", "line 3: not utf-8 text; .*reader.encoding"),
+        (b"a,b\n1,2\n3,caf\xe9\n", "line 3: byte 0xe9 is not utf-8 text; .*reader.encoding"),
         ("b,a\nx,1\ny,2\nTotal,3\n", "line 4: a row of totals"),
         ("a,b\n", "holds no rows"),
         ("\n \n", "holds no rows"),
@@ -114,6 +114,22 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path, rows, marks, quoting)
     csv.writer(text, delimiter=marks[0], quoting=quoting).writerows([("a", "b"), *cells])
     table = read_all(saved(tmp_path / "t.csv", text.getvalue()), ["a"])
     assert table == {"a": [[number] for number, _ in rows], "b": [word for _, word in rows]}
+
+
+@SEEDED
+@given(
+    st.sampled_from(["", "Prices\n", "Prices 2024\n\n", "# by town\n"]),
+    st.booleans(),
+    st.sampled_from(",;\t|"),
+    st.booleans(),
+    st.lists(st.tuples(st.integers(3, 999), st.integers(-9, 9), st.sampled_from("xy")), min_size=1),
+)
+def test_the_layout_is_found(tmp_path, title, header, delimiter, trailing, rows):
+    cells = [list(map(str, row)) for row in ["abc"] * header + rows]
+    text = "".join(delimiter.join(row + [""] * trailing) + "\n" for row in cells)
+    columns = map(list, zip(*cells[header:], strict=True))
+    expected = dict(zip("abc" if header else "123", columns, strict=True))
+    assert read_all(saved(tmp_path / "t.csv", title + text)) == expected
 
 
 @SEEDED

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from distsess.data import arrays, parquet
+from distsess.data import arrays, cntk_text, parquet
 from distsess.data.formats import format_of
 from distsess.data.source import Source
 from distsess.errors import InputError
@@ -70,6 +70,23 @@ def test_what_cannot_be_a_table_is_refused(tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             read_all(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "suffix"),
+    [
+        (parquet, "MAX_STREAMS", ".parquet"),
+        (parquet, "MAX_DENSE_WIDTH", ".parquet"),
+        (arrays, "MAX_STREAMS", ".h5"),
+        (arrays, "MAX_DENSE_WIDTH", ".h5"),
+        (cntk_text, "MAX_STREAMS", ".ctf"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch, module, limit, suffix):
+    monkeypatch.setattr(module, limit, 1)
+    path = tmp_path / f"t{suffix}"
+    with pytest.raises(InputError, match=r"limits? (of|are) 1 "):
+        read_all(saved(path, "|a 1 |b 2") if suffix == ".ctf" else write(path))
 
 
 @pytest.mark.parametrize(

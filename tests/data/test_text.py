@@ -1,10 +1,16 @@
+import bz2
 import gzip
+import json
 import unicodedata
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from distsess.data.text import count_words, read_documents, read_lines, split_words
+from distsess.data import text
+from distsess.data.text import count_words, read_documents, read_text, split_words
 from distsess.errors import InputError
+from tests.support.tables import SEEDED, saved
 
 CLEAN = "le café est prêt\n猫 が 寝る\nthe end\n"
 SAVED = {
@@ -21,7 +27,7 @@ WORDS = [["le", "café", "est", "prêt"], ["猫", "が", "寝る"], ["the", "end
 
 
 def words_in(path, encoding="utf-8"):
-    return [words for _, line in read_lines(str(path), encoding) if (words := split_words(line))]
+    return [words for line in read_text(str(path), encoding) if (words := split_words(line))]
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -34,7 +40,7 @@ def test_text_as_people_save_it(tmp_path, form):
 
 
 @pytest.mark.parametrize("before", [0, 2, 5000])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("line", ["café noir", "école"])
 def test_another_encoding_is_refused_with_its_line(tmp_path, before, newline, line):
     path = tmp_path / "a.txt"
@@ -60,6 +66,26 @@ def test_broken_gzip_is_refused(tmp_path, content):
     (tmp_path / "a.gz").write_bytes(content)
     with pytest.raises(InputError, match=r"a\.gz: cannot be read"):
         words_in(tmp_path / "a.gz")
+
+
+def test_joined_files_and_other_compressions(tmp_path):
+    part = SAVED["byte-order mark"]
+    assert words_in(saved(tmp_path / "a.TXT.GZ", gzip.compress(part) * 2)) == WORDS * 2
+    assert words_in(saved(tmp_path / "a.bz2", bz2.compress(part))) == WORDS
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "MAX_TEXT_LINE", 10)
+    with pytest.raises(InputError, match="line 2: longer than the limit of 10 characters"):
+        words_in(saved(tmp_path / "a.txt", "the end\nis not yet near"))
+
+
+@SEEDED
+@given(st.lists(st.text(max_size=5), min_size=1, max_size=4), st.booleans())
+def test_whatever_json_writes_comes_back(tmp_path, texts, escaped):
+    lines = [json.dumps({"text": each}, ensure_ascii=escaped) for each in texts]
+    path = saved(tmp_path / "a.jsonl", "\r\n".join(lines))
+    assert list(read_documents(path, "utf-8", "text")) == texts
 
 
 def test_documents_are_lines_or_json_fields(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from distsess.data.text_cache import cached_sequences
 from distsess.data.text_mixture import Mixture, Part
+from distsess.errors import InputError
 from tests.support.text import write
 
 
@@ -45,6 +46,13 @@ def test_a_corpus_is_tokenised_once_for_each_content_and_recipe(tmp_path):
     assert [s.tolist() for s in cached_sequences(moved, "x", [[9]])] == [[1, 2], [], [3]]
     assert len(cached_sequences(path, "y", [[9]])) == 1
     assert len(cached_sequences(write(tmp_path / "a.txt", ["edited"]), "x", [[9]])) == 1
+
+
+def test_a_cache_that_cannot_be_written_names_its_variable(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.txt", ["a"])
+    monkeypatch.setenv("DISTSESS_CACHE", f"{path}/below")  # unlike a mode, this also stops root
+    with pytest.raises(InputError, match=r"cannot write the cache in .*below.*DISTSESS_CACHE"):
+        cached_sequences(path, "x", [[1, 2]])
 
 
 def test_a_large_corpus_is_neither_held_nor_pickled(numbered):

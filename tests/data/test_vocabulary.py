@@ -1,7 +1,10 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from distsess.data.vocabulary import Vocabulary, frequent_words, read_vocabulary
 from distsess.errors import InputError
+from tests.support.tables import SEEDED
 from tests.support.text import write
 
 COUNTS = {"a": 5, "b": 1, "c": 3, "d": 2, "e": 4}
@@ -81,3 +84,37 @@ def test_srilm_probabilities_are_rescaled(tmp_path):
 def test_a_bad_line_is_named(tmp_path, format, lines, message):
     with pytest.raises(InputError, match=message):
         from_file(tmp_path, lines, format)
+
+
+LINE = {"words": "{0}", "classes": "{0}\t{1}", "srilm-classes": " C{1} {2} {0}"}
+ENTRIES = st.dictionaries(
+    st.sampled_from("abcde"), st.tuples(st.integers(0, 2), st.integers(1, 9)), min_size=1
+)
+
+
+@SEEDED
+@given(st.sampled_from(list(LINE)), ENTRIES)
+def test_what_is_listed_comes_back(tmp_path, format, entries):
+    lines = [LINE[format].format(word, *entry) for word, entry in entries.items()]
+    expected = {}
+    for word, (group, share) in entries.items():
+        shares = expected.setdefault(word if format == "words" else group, {})
+        shares[word] = share if format == "srilm-classes" else COUNTS[word]
+    found = classes_of(from_file(tmp_path, lines, format))
+    assert len(found) == len(expected)
+    for shares in expected.values():
+        assert {word: share / sum(shares.values()) for word, share in shares.items()} in found
+
+
+FIELDS = st.sampled_from(["a", "b", "<unk>", "</s>", "0", "1", "-1", "0.5", "inf", "\n"])
+
+
+@SEEDED
+@given(st.sampled_from(list(LINE)), st.lists(FIELDS, max_size=7))
+def test_any_text_gives_distributions_or_is_refused(tmp_path, format, fields):
+    try:
+        vocabulary = from_file(tmp_path, [" ".join(fields)], format)
+    except InputError as error:
+        assert "words.txt" in str(error)
+    else:
+        assert sum(vocabulary.probabilities) == pytest.approx(vocabulary.class_count)

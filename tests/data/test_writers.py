@@ -3,11 +3,13 @@ import io
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from distsess.data.cntk_writer import Layout, write_cntk
 from distsess.data.predictions import write_csv
 from distsess.errors import InputError
-from tests.support.tables import saved
+from tests.support.tables import SEEDED, saved
 
 Z = torch.tensor([[[0.1, 0.7, 0.2], [1, 0, -0.0]]])
 
@@ -89,3 +91,13 @@ def test_one_numeric_output_must_be_picked():
     assert as_cntk([{"p": [{"no": 0.2, "yes": 0.8}]}], "category") == "yes\n"
     with pytest.raises(InputError, match="--select one of a, b"):
         as_cntk([{"a": Z, "b": Z}], "real")
+
+
+MEANINGS = {r"\n": "\n", r"\s": " ", "%s": "z", "%d": "0", "%x": "1 1", "%q": "%q", "n": "n"}
+
+
+@SEEDED
+@given(st.lists(st.sampled_from(list(MEANINGS))))
+def test_each_escape_of_a_layout_is_expanded_once(pieces):
+    written = as_cntk([{"z": [2.0]}], "real", precision=".0", sequence_prologue="".join(pieces))
+    assert written == "".join(map(MEANINGS.get, pieces)) + "2\n"

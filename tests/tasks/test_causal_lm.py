@@ -83,12 +83,12 @@ def test_every_token_is_scored_once_as_the_library_scores_it(tmp_path, monkeypat
 
 def test_json_lines_give_what_text_gives(tmp_path):
     task, _ = prepared(tmp_path, field="body")
-    records = [json.dumps({"body": line}) for line in LINES]
-    found = task.read(write(tmp_path / "a.jsonl", ["", *records]))
-    expected = [[]] + [sample.tokens.tolist() for sample in task.read(str(tmp_path / "a.txt"))]
-    assert [sample.tokens.tolist() for sample in found] == expected
-    laid_out = whole(task, found)
-    assert laid_out.counted == sum(laid_out.lengths[1:]) == sum(laid_out.lengths) - 1
+    records = [json.dumps({"body": line}) for line in [*LINES, "the cafe\u0301"]]
+    path = write(tmp_path / "a.jsonl", ["", *records])
+    expected = [[0, *task.tokenizer.encode(line), 0] for line in [*LINES, "the café"]]
+    assert task.tokenizer.encode("café") != task.tokenizer.encode("cafe\u0301")
+    assert [sample.tokens.tolist() for sample in task.read(path)] == expected
+    assert [sample.tokens.tolist() for sample in task.read_every_line(path)] == [[0, 0], *expected]
 
 
 def test_a_worker_on_another_machine_gets_the_pretrained_weights(tmp_path, monkeypatch):

@@ -20,7 +20,6 @@ class Batch(NamedTuple):
     """Where the targets are in the flattened inputs."""
     targets: Tensor
     weights: Tensor
-    counted: int
     row_bounds: np.ndarray
     """Where each row's targets start, and where the last row's end."""
     lengths: list[int]
@@ -41,7 +40,6 @@ def lay_out(samples: Sequence[Sample], cut: Callable[[Any], Sequence[Any]]) -> B
         torch.from_numpy(np.flatnonzero(real)),
         torch.from_numpy(targets),
         torch.from_numpy(weights),
-        int(np.count_nonzero(weights)),
         np.cumsum([0, *row_lengths]),
         lengths,
     )

@@ -1,7 +1,6 @@
 """Joins text files and a Hugging Face model into a Task."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,14 +9,12 @@ from pydantic import Field
 
 from distsess.control.sections import Count, parse_section
 from distsess.control.sums import Sum
-from distsess.data.text import is_json_lines, read_documents
+from distsess.data.text import composed, is_json_lines, read_documents
 from distsess.data.text_mixture import Sample
 from distsess.errors import InputError
 from distsess.tasks.causal_lm.batch import Batch, lay_out, token_losses
 from distsess.tasks.causal_lm.pretrained import Description, describe, library, load_pretrained
-from distsess.tasks.language_model.text_task import File, TextOptions, TextTask, with_blanks_as
-
-_LINES_AT_ONCE = 256
+from distsess.tasks.language_model.text_task import File, TextOptions, TextTask
 
 
 class Options(TextOptions):
@@ -65,11 +62,13 @@ class CausalLM(TextTask):
             return load_pretrained(self.options.model)
         return self._description.untrained_model()
 
-    def encode_file(self, path: str) -> Iterator[Sequence[int]]:
-        documents = read_documents(path, self.options.encoding, self.options.field)
-        while texts := list(islice(documents, _LINES_AT_ONCE)):
-            for text, ids in zip(texts, self._encode(texts), strict=True):
-                yield ids if text else []
+    def texts(self, path: str) -> Iterator[str]:
+        return read_documents(path, self.options.encoding, self.options.field)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        start, end = self._description.markers
+        found = self.tokenizer(list(map(composed, texts)), add_special_tokens=False, verbose=False)
+        return [[start, *ids, end] for ids in found["input_ids"]]
 
     def cut(self, ids: Sequence[int]) -> list[Sequence[int]]:
         """A piece starts with the last token of the one before, so each is a target just once."""
@@ -81,10 +80,11 @@ class CausalLM(TextTask):
         return [self._description.folder.name, field, self._window]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        return lay_out(with_blanks_as(self._description.markers, samples), self.cut)
+        return lay_out(samples, self.cut)
 
     def measure(self, model: Any, batch: Batch) -> dict[str, Sum]:
-        return {"loss": Sum((token_losses(model, batch) * batch.weights).sum(), batch.counted)}
+        losses = token_losses(model, batch)
+        return {"loss": Sum((losses * batch.weights).sum(), len(losses))}
 
     def predict(self, model: Any, batch: Batch) -> dict[str, Any]:
         """Natural logarithms, the end-of-text token included."""
@@ -96,7 +96,7 @@ class CausalLM(TextTask):
         }
 
     def sample(self, model: Any, prefix: str, temperature: float, max_length: int) -> str:
-        ids = torch.tensor(self._encode([prefix]), device=model.device)[:, :-1]
+        ids = torch.tensor(self.encode([prefix]), device=model.device)[:, :-1]
         positions = self._description.positions
         if (room := positions - ids.shape[1]) < 1:
             raise InputError(f"--prefix: it fills the model's {positions} positions")
@@ -128,8 +128,3 @@ class CausalLM(TextTask):
     @property
     def _window(self) -> int:
         return min(self.options.sequence_length, self._description.positions)
-
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        start, end = self._description.markers
-        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)
-        return [[start, *ids, end] for ids in encoded["input_ids"]]

@@ -26,7 +26,6 @@ class Batch(NamedTuple):
     segments: list[Segment]
     weights: Tensor
     """Of each scored target, in the segments' order."""
-    counted: int
     places: np.ndarray
     """Where each scored target is among all targets, in the samples' order."""
     lengths: np.ndarray
@@ -34,7 +33,7 @@ class Batch(NamedTuple):
 
 
 def lay_out(samples: Sequence[Sample], scored: np.ndarray) -> Batch:
-    """`scored` says, by word id, which targets to score. Those of weight 0 are not counted."""
+    """`scored` says, by word id, which targets to score."""
     lengths = np.array([len(sample.tokens) - 1 for sample in samples])
     inputs = np.concatenate([sample.tokens[:-1] for sample in samples], dtype=np.int64)
     targets = np.concatenate([sample.tokens[1:] for sample in samples], dtype=np.int64)
@@ -55,6 +54,4 @@ def lay_out(samples: Sequence[Sample], scored: np.ndarray) -> Batch:
 
     order = np.concatenate(places)
     weights = np.repeat([sample.weight for sample in samples], lengths)[order]
-    return Batch(
-        segments, torch.from_numpy(weights), int(np.count_nonzero(weights)), order, lengths
-    )
+    return Batch(segments, torch.from_numpy(weights), order, lengths)

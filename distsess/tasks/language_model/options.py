@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from distsess.control.sections import Count, Fraction, Positive, Section
 from distsess.data.vocabulary import Format
 from distsess.tasks.language_model.text_task import File, TextOptions
+from distsess.tasks.limits import MAX_LAYERS, Width
 
 
 class VocabularyOptions(Section):
@@ -33,11 +34,11 @@ class VocabularyOptions(Section):
 class ModelOptions(Section):
     type: Literal["lstm", "gru", "transformer"] = "lstm"
     """The layers between the embedding and the output."""
-    embedding: Count = 100
+    embedding: Width = 100
     """The size of a word's vector."""
-    hidden: Count = 256
+    hidden: Width = 256
     """The width of each layer."""
-    layers: Count = 1
+    layers: Annotated[Count, Field(le=MAX_LAYERS)] = 1
     """How many layers."""
     dropout: Annotated[Fraction, Field(lt=1)] = 0.0
     """Applied to the embedding and to each layer's output."""

@@ -10,7 +10,7 @@ import torch
 
 from distsess.control.sections import parse_section
 from distsess.control.sums import Sum
-from distsess.data.text import count_words, read_lines, split_words
+from distsess.data.text import count_words, read_text, split_words
 from distsess.data.text_mixture import Sample
 from distsess.data.vocabulary import (
     END,
@@ -24,7 +24,8 @@ from distsess.tasks.language_model.batch import Batch, lay_out
 from distsess.tasks.language_model.bodies import State
 from distsess.tasks.language_model.network import Network
 from distsess.tasks.language_model.options import Options
-from distsess.tasks.language_model.text_task import TextTask, with_blanks_as
+from distsess.tasks.language_model.text_task import TextTask
+from distsess.tasks.limits import check_parameters
 
 
 class LanguageModel(TextTask):
@@ -59,6 +60,7 @@ class LanguageModel(TextTask):
             counts, wanted.max_size, wanted.min_count, wanted.classes
         )
         self.assets["vocabulary"] = asdict(Vocabulary.fit(members, counts))
+        check_parameters(self.model, "task.model")
 
     def defaults(self) -> Mapping[str, Any]:
         return {
@@ -70,9 +72,11 @@ class LanguageModel(TextTask):
     def model(self) -> Network:
         return Network(self.vocabulary, self.options.model)
 
-    def encode_file(self, path: str) -> Iterator[Sequence[int]]:
-        for _, line in read_lines(path, self.options.encoding):
-            yield self.vocabulary.encode(line) if line.strip() else []
+    def texts(self, path: str) -> Iterator[str]:
+        return map(str.strip, read_text(path, self.options.encoding))
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return list(map(self.vocabulary.encode, texts))
 
     def cut(self, ids: Sequence[int]) -> list[Sequence[int]]:
         """Pieces with no overlap. A lone last token predicts nothing, and is dropped."""
@@ -83,10 +87,11 @@ class LanguageModel(TextTask):
         return [self.vocabulary.words, self.options.sequence_length]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        return lay_out(with_blanks_as(self.vocabulary.encode(""), samples), self._scored())
+        return lay_out(samples, self._scored())
 
     def measure(self, model: Network, batch: Batch) -> dict[str, Sum]:
-        return {"loss": Sum((model.losses(batch.segments) * batch.weights).sum(), batch.counted)}
+        losses = model.losses(batch.segments)
+        return {"loss": Sum((losses * batch.weights).sum(), len(losses))}
 
     def predict(self, model: Network, batch: Batch) -> dict[str, Any]:
         """Natural logarithms, `</s>` included. A word that is left out has NaN and adds nothing."""

@@ -4,18 +4,20 @@ import math
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
 
 from distsess.control.sections import NonNegative, Positive, Section
 from distsess.control.sums import Sum
-from distsess.data.text import Encoding
+from distsess.data.lines import Encoding
 from distsess.data.text_cache import Sequences, cached_sequences
-from distsess.data.text_mixture import Mixture, Part, Sample
+from distsess.data.text_mixture import Mixture, Part
 from distsess.engine.task import Task
 from distsess.errors import InputError
+
+_TEXTS_AT_ONCE = 256
 
 
 def _as_text(value: Any) -> Any:
@@ -55,16 +57,20 @@ class TextTask(Task):
     options: TextOptions
 
     @abstractmethod
-    def encode_file(self, path: str) -> Iterator[Sequence[int]]:
-        """The token ids of each line, markers included, or none for a blank line."""
+    def texts(self, path: str) -> Iterator[str]:
+        """The text of each line, which is empty for a blank one."""
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """The token ids of each text, markers included."""
 
     @abstractmethod
     def cut(self, ids: Sequence[int]) -> Sequence[Sequence[int]]:
-        """The pieces of a line that training takes."""
+        """The pieces of a text that training takes."""
 
     @abstractmethod
     def recipe(self, path: str) -> Any:
-        """Whatever those two depend on beside the file's content and encoding, as JSON."""
+        """Whatever those three depend on beside the file's content and encoding, as JSON."""
 
     @abstractmethod
     def sample(self, model: Any, prefix: str, temperature: float, max_length: int) -> str:
@@ -86,15 +92,18 @@ class TextTask(Task):
         if split == "validation" and options.validation:
             return Mixture([Part(self._open(options.validation, cut=True))])
         if split == "test" and options.test:
-            return Mixture([Part(self._open(options.test))])
+            return self.read(options.test)
         return None
 
     def read(self, path: str) -> Mixture:
-        """Blank lines keep their places, so that predictions line up with the file."""
+        return Mixture([Part(self._open(path))])
+
+    def read_every_line(self, path: str) -> Mixture:
+        """A blank line is the empty text, so that predictions line up with the file."""
         return Mixture([Part(self._open(path, keep_blank=True))])
 
     def lengths(self, dataset: Mixture, indices: Sequence[int]) -> list[int]:
-        return [max(len(sample.tokens) - 1, 1) for sample in dataset.__getitems__(indices)]
+        return [len(sample.tokens) - 1 for sample in dataset.__getitems__(indices)]
 
     def summarize(self, sums: Mapping[str, Sum]) -> dict[str, float]:
         loss = sums["loss"].mean
@@ -105,14 +114,10 @@ class TextTask(Task):
 
     def _open(self, path: str, cut: bool = False, keep_blank: bool = False) -> Sequences:
         def sequences() -> Iterator[Sequence[int]]:
-            for ids in self.encode_file(path):
-                if ids or keep_blank:
+            texts = (text for text in self.texts(path) if text or keep_blank)
+            while some := list(islice(texts, _TEXTS_AT_ONCE)):
+                for ids in self.encode(some):
                     yield from self.cut(ids) if cut else [ids]
 
         recipe = [self.recipe(path), self.options.encoding, cut, keep_blank]
         return cached_sequences(path, recipe, sequences())
-
-
-def with_blanks_as(empty_text: Sequence[int], samples: Sequence[Sample]) -> list[Sample]:
-    """A blank line is predicted as the empty text, and its weight of 0 keeps it out of metrics."""
-    return [s if len(s.tokens) else Sample(np.array(empty_text), 0.0) for s in samples]

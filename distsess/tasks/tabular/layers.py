@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from distsess.control.sections import Count, Fraction, Section
+from distsess.control.sections import Fraction, Section
+from distsess.tasks.limits import MAX_LAYERS, MAX_WIDTH, Width
 
-MAX_LAYERS = 1000
 Activation = Literal["relu", "gelu", "tanh", "sigmoid", "none"]
 
 
 class Layer(Section):
     type: Literal["dense", "embedding", "dropout", "normalization", "lstm"] = "dense"
     """`embedding` is a projection with no bias or activation; `normalization` is LayerNorm."""
-    size: Count | None = None
+    size: Width | None = None
     """The outputs of a `dense`, `embedding` or `lstm` layer."""
     activation: Activation | None = None
     """Of a `dense` layer. Null takes the task's."""
@@ -48,7 +48,9 @@ def parse_sizes(text: str) -> list[int]:
             raise ValueError("expected a list of layers, or sizes such as 2:50*2:2")
         if len(sizes) + (repeats := int(found[2] or 1)) > MAX_LAYERS:
             raise ValueError(f"more than the limit of {MAX_LAYERS:,} layers")
-        sizes += [int(found[1])] * repeats
+        if (size := int(found[1])) > MAX_WIDTH:
+            raise ValueError(f"a layer is wider than the limit of {MAX_WIDTH:,}")
+        sizes += [size] * repeats
     if len(sizes) < 2:
         raise ValueError("expected the sizes of the input and the output at least, as in 2:50:2")
     return sizes

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from distsess.data.encoders import Input
 from distsess.errors import InputError
+from distsess.tasks.limits import check_parameters
 from distsess.tasks.tabular.layers import Activation, Layer
 from distsess.tasks.tabular.rows import Steps
 
-MAX_PARAMETERS = 4_000_000_000
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
 _PROJECTIONS = ("dense", "embedding")
 
@@ -52,10 +52,7 @@ class Network(nn.Module):
 
 
 def build_network(inputs: Sequence[Input], layers: list[Layer], activation: Activation) -> Network:
-    with torch.device("meta"):  # counts without allocating
-        count = sum(p.numel() for p in Network(inputs, layers, activation).parameters())
-    if count > MAX_PARAMETERS:
-        raise InputError(f"task.layers: {count:,} parameters; the limit is {MAX_PARAMETERS:,}")
+    check_parameters(lambda: Network(inputs, layers, activation), "task.layers")
     return Network(inputs, layers, activation)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from distsess.control.sections import Section
 from distsess.data.cells import in_order, labels, numbers
 from distsess.data.encoders import Input
-from distsess.data.streams import Chunk
+from distsess.data.streams import Chunk, Stream, folded
 from distsess.data.survey import MAX_CATEGORIES, ColumnType, Counts, Moments, Survey, fitted_input
 from distsess.errors import InputError
 from distsess.tasks.tabular.options import Loss, Options
@@ -22,6 +22,25 @@ log = logging.getLogger("distsess")
 class Schema(Section):
     inputs: list[tuple[str, Input]]
     targets: list[Target]
+    numbered: list[str]
+    """All columns of a training file that names none."""
+
+    def encode(self, chunk: Chunk, with_targets: bool) -> list[Stream]:
+        """The targets, then the inputs."""
+        if self.numbered and chunk.numbered and len(chunk.streams) != len(self.numbered):
+            self._check_that_none_has_moved(chunk)
+        targets = self.targets if with_targets else []
+        return [t.encode(chunk) for t in targets] + [each.encode(chunk) for _, each in self.inputs]
+
+    def _check_that_none_has_moved(self, chunk: Chunk) -> None:
+        """Only targets at the end can be left out without moving another column."""
+        differing = set(map(folded, chunk.streams.keys() ^ set(self.numbered)))
+        if differing - {folded(target.name) for target in self.targets}:
+            raise InputError(
+                f"{chunk.path}: {len(chunk.streams)} columns, where the training file has "
+                f"{len(self.numbered)}. With no header they are matched by position, so keep "
+                "them all; to predict, a target's cells may be empty"
+            )
 
 
 def fit_schema(chunks: Iterator[Chunk], options: Options) -> Schema:
@@ -60,6 +79,7 @@ def fit_schema(chunks: Iterator[Chunk], options: Options) -> Schema:
             for group, names in groups.items()
         ],
         targets=[survey.target(options.loss) for survey in targets.values()],
+        numbered=list(head.streams) if head.numbered else [],
     )
 
 

@@ -121,13 +121,11 @@ class Tabular(Task):
         return None
 
     def _rows(self, source: Source, part: Part | None = None, unscorable: str = "") -> Rows:
-        targets = [] if unscorable else self.schema.targets
-        encoders = [*targets, *(each for _, each in self.schema.inputs)]
-        chunks = ([each.encode(chunk) for each in encoders] for chunk in _chunks(source, part))
-        matrices = Matrices.of(source, [self.assets["schema"], part, len(encoders)], chunks)
+        chunks = (self.schema.encode(chunk, not unscorable) for chunk in _chunks(source, part))
+        matrices = Matrices.of(source, [self.assets["schema"], part, not unscorable], chunks)
         if not len(matrices):
             raise InputError(f"{source.path}: too few rows to hold any out; set holdout to 0")
-        return Rows(matrices, len(targets), unscorable)
+        return Rows(matrices, 0 if unscorable else len(self.schema.targets), unscorable)
 
 
 def _chunks(source: Source, part: Part | None) -> Iterator[Chunk]:

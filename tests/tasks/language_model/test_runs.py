@@ -10,6 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 import distsess as ds
+from distsess.candidate import open_candidate
 from distsess.cli.predict import predict
 from distsess.cli.sample import sample
 from tests.support.text import PREDICATES, SUBJECTS, prepared, sentences, write
@@ -78,6 +79,16 @@ def test_predict_has_a_row_for_each_line_and_agrees_with_the_loaded_model(traine
         assert found == pytest.approx(expected, abs=1e-4)
         assert float(row["log_probability"]) == pytest.approx(sum(expected), abs=1e-4)
     assert max(rows, key=lambda row: float(row["log_probability"])) is rows[0]
+
+
+def test_text_as_people_save_it_is_evaluated_as_the_clean_file(trained, tmp_path):
+    clean = write(tmp_path / "clean.txt", ["the café owner sleeps", "猫 eats the fish"])
+    saved = "\ufeffthe\tcafe\u0301 owner sleeps \r\n\r\n \r\n猫 eats the fish"
+    (tmp_path / "saved.txt").write_bytes(saved.encode())
+    evaluate = open_candidate(trained[0]).evaluate
+    found = evaluate(str(tmp_path / "saved.txt"))
+    assert found == evaluate(clean)
+    assert (found.samples, found.counts) == (2, {"loss": 10})
 
 
 def test_a_task_that_was_used_before_takes_the_runs_vocabulary(trained, tmp_path):

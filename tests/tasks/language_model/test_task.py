@@ -67,10 +67,10 @@ def test_a_files_weight_multiplies_its_loss_and_not_its_count(tmp_path):
 def test_a_blank_line_is_predicted_as_the_empty_sentence_and_not_counted(tmp_path):
     task, model = prepared(write(tmp_path / "a.txt", ["a"]))
     unigram(task, model, {"a": 0.75, "</s>": 0.25})
-    lines = task.read(write(tmp_path / "nbest.txt", ["", "a a", " "]))
-    scores = task.predict(model, whole(task, lines))["log_probability"]
+    path = write(tmp_path / "nbest.txt", ["", "a a", " "])
+    scores = task.predict(model, whole(task, task.read_every_line(path)))["log_probability"]
     assert scores == pytest.approx([math.log(p) for p in (0.25, 0.75**2 * 0.25, 0.25)])
-    loss = measured(task, model, lines)
+    loss = measured(task, model, task.read(path))
     assert (loss.total.item(), loss.count) == (pytest.approx(-scores[1]), 3)
 
 
@@ -99,6 +99,9 @@ def test_samples_follow_the_model_and_the_temperature(tmp_path):
         ({"model": {"tie_weights": True}, "vocabulary": {"classes": 2}}, "task.model.tie_weights"),
         ({"vocabulary": {"path": "a.txt", "max_size": 2}}, "task.vocabulary: max_size"),
         ({"vocabulary": {"format": "classes"}}, "give its path"),
+        ({"model": {"hidden": 10**6}}, "task.model: .* parameters; the limit is 4,000,000,000"),
+        ({"model": {"embedding": 10**18}}, "task.model.embedding: .* 100000000"),
+        ({"model": {"layers": 1001}}, "task.model.layers: .* 1000"),
         ({"sequence_length": 1}, "task.sequence_length"),
         ({"encoding": "base64"}, "task.encoding: expected an encoding"),
         ({"train": None}, "task.train: "),
@@ -125,7 +128,7 @@ def test_counts_agree_with_theanolm(name):
         for exclude_unk in (False, True):
             arguments = {"sequence_length": case["sequence_length"], "exclude_unk": exclude_unk}
             task, _ = prepared(shared(f"data/ptb/{name}"), **arguments)
-            counted.append(whole(task, task.dataset("train")).counted)
+            counted.append(len(whole(task, task.dataset("train")).weights))
         assert len(task.vocabulary) == corpus["vocabulary_size"]
         assert len(task.dataset("train")) == case["sequences"]
         assert counted[0] == case["predicted_tokens"] == counted[1] + case["predicted_unk"]
@@ -138,6 +141,6 @@ def test_the_shipped_configs_are_comparable_with_theanolm(monkeypatch):
         task = build_task(config.task)
         task.prepare()
         assert sum(parameter.numel() for parameter in task.model().parameters()) <= 3_940_000
-        assert whole(task, task.dataset("test")).counted == 82_430
+        assert len(whole(task, task.dataset("test")).weights) == 82_430
         assert config.stop.max_epochs <= 15
     assert math.ceil(len(task.dataset("train")) / config.batch.size) == 1778

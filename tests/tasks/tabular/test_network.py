@@ -28,10 +28,23 @@ def test_layer_sizes_repeat(runs):
     assert parse_sizes(text) == [size for size, times in runs for _ in range(times)]
 
 
-@pytest.mark.parametrize("text", ["2", "2:", "2:0:2", "2:x", "2:5*999999999:2", "2:-1"])
+@pytest.mark.parametrize(
+    "text", ["2", "2:", "2:0:2", "2:x", "2:5*999999999:2", "2:-1", "2:999999999:2"]
+)
 def test_bad_layer_sizes_are_refused(text):
     with pytest.raises(ValueError, match=r"expected|limit"):
         parse_sizes(text)
+
+
+@SEEDED
+@given(st.text("019:* -", max_size=12))
+def test_any_text_gives_sizes_or_is_refused(text):
+    try:
+        sizes = parse_sizes(text)
+    except ValueError as error:
+        assert "expected" in str(error) or "limit" in str(error)
+    else:
+        assert 2 <= len([Layer(size=size) for size in sizes]) <= 1000
 
 
 def test_each_kind_of_layer():

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from distsess.data import csv_reader
+from distsess.data import csv_reader, survey
 from distsess.errors import InputError
-from distsess.tasks.tabular import Tabular
+from distsess.tasks.tabular import Tabular, schema
 from tests.support.tables import cntk_binary, saved
 
 ROWS = "Size,Town,Kind,Price\n1,b,x,10.5\n3,a,y,20.5\n,,x,30.5\n5,b,y,40.5\n"
@@ -53,6 +53,37 @@ def test_fitted_assets_encode_a_new_file_without_the_training_file(tmp_path, cap
     assert task.predict(task.model(), new[0])["Kind"][0] in "xy"
     with pytest.raises(InputError, match="no column or stream 'Kind'"):
         task.measure(task.model(), new[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line", "expected"),
+    [
+        ({"target": 3}, "7,8", [7, 8]),
+        ({"target": 3}, "7,8,", [7, 8]),
+        ({"target": 1}, ",7,8", [7, 8]),
+        ({"target": "Y", "reader": {"rename": {3: "y"}}}, "7,8", [7, 8]),
+        ({"target": 1}, "7,8", "2 columns, where the training file has 3"),
+        ({"target": 1, "ignore": 3}, "7,8", "2 columns, where the training file has 3"),
+        ({"target": 3}, "6,7,8,9", "4 columns, where the training file has 3"),
+    ],
+)
+def test_columns_with_no_header_must_keep_their_places(tmp_path, arguments, line, expected):
+    task = prepared(tmp_path, "1.5,2,3.5\n4.5,5,6.5\n", standardize=False, **arguments)
+    path = saved(tmp_path / "new.csv", line)
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            task.read(path)
+    else:
+        assert whole(task.read(path)).inputs[0].tolist() == [expected]
+
+
+def test_too_many_categories_or_target_values_are_refused(tmp_path, monkeypatch):
+    for module in (survey, schema):
+        monkeypatch.setattr(module, "MAX_CATEGORIES", 2)
+    with pytest.raises(InputError, match="Town: more than the limit of 2 categories"):
+        prepared(tmp_path, target="Price")
+    with pytest.raises(InputError, match=r"task\.target: wider than the limit of 2"):
+        prepared(tmp_path, "|x 1 |y 1 2 3\n", ".ctf", target="y")
 
 
 def test_several_targets_are_scored_in_their_own_units(tmp_path):
@@ -174,6 +205,7 @@ def test_more_rows_take_no_more_memory(tmp_path, monkeypatch):
         (ROWS, {"target": "Kind", "layers": "2:5:2"}, "has 6 inputs and 2 outputs"),
         (ROWS, {"target": "Kind", "layers": [10**6, 10**6]}, "parameters; the limit is"),
         (ROWS, {"target": "Kind", "layers": [{"type": "lstm", "size": 2}]}, "no input is a seq"),
+        (ROWS, {"target": "Kind", "layers": [10**18]}, "task.layers.0: .* 100000000"),
         (ROWS, {"target": "Kind", "layers": ["dropout"]}, "task.layers.0: .* needs a rate"),
         (ROWS, {"target": "Kind", "factory": lambda *_: torch.nn.Identity()}, r"\(samples, 2\)"),
         ("x,y\n$1,a\n$2,b\n", {"target": "y"}, r"line 2: x: expected a plain number, not '\$1'"),
