@@ -254,8 +254,7 @@ def test_a_doubtful_metric_is_questioned_after_the_first_updates(tmp_path, capsy
 
 
 def test_the_tail_of_a_reentered_epoch_is_not_summed_up(tmp_path, capsys):
-    assert train(tmp_path).rollbacks
-    lines = [line for line in capsys.readouterr().err.splitlines() if "samples/s" not in line]
-    after = [lines[at + 1] for at, line in enumerate(lines) if "rolled back" in line]
-    assert not any(line.startswith("Epoch") for line in after)
-    assert any(line.startswith("Epoch 1 done") for line in lines)
+    first = train(tmp_path).rollbacks[0]
+    before, _, after = capsys.readouterr().err.partition("rolled back")
+    assert f"Epoch {first.to_epoch} done" in before
+    assert f"Epoch {first.to_epoch} done" not in after

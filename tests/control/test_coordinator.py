@@ -97,6 +97,19 @@ def test_the_paired_test_agrees_with_scipy(seed):
     assert verdicts(script.run()) == [True, significant]
 
 
+@pytest.mark.parametrize(("offset", "significant"), [(-1e-4, True), (1e-4, False)])
+def test_the_paired_test_turns_at_scipys_p_value(offset, significant):
+    old, new = [5.0, 7.0, 6.0], [4.0, 6.5, 5.9]
+    confidence = 1 - stats.ttest_rel(old, new, alternative="greater").pvalue + offset
+    script = Script(
+        lambda script, _, at: (old, new)[len(script.state.validations)][at.updates],
+        {"train": 20, "validation": 3},
+        validation={"confidence": confidence},
+        stop={"max_epochs": 2},
+    )
+    assert verdicts(script.run()) == [True, significant]
+
+
 def test_monitored_splits_are_read_once_at_the_centre():
     script = Script(
         lambda script, split, _: script.age + 100 * (split == "test"),
@@ -113,6 +126,14 @@ def test_the_test_pass_sees_the_candidate_and_leaves_the_current_weights():
     ).run()
     assert script.state.test == {"loss": 17}
     assert script.stored[script.state.current] == 40
+
+
+def test_a_new_candidate_is_tested_afresh():
+    first, longer = (Script(falling, SIZES | {"test": 1}, stop={"max_epochs": n}) for n in (1, 2))
+    assert first.run().state.test == {"loss": 830}
+    longer.stored, longer.committed = first.stored, first.committed
+    longer.restart()
+    assert longer.run().state.test == {"loss": 630}
 
 
 @pytest.mark.parametrize(
@@ -169,6 +190,14 @@ def test_divergence_rolls_back_without_using_up_annealings():
     (event,) = script.run().of(RolledBack)
     assert (event.cause, event.spent.updates, event.update) == ("divergence", 25, 17)
     assert (script.state.learning_rate, script.commits[-1][1].reason) == (0.5, "max_epochs")
+
+
+def test_a_roll_back_is_committed_at_once_and_forgets_the_abandoned_losses():
+    script = Script(falling, SIZES, stop={"max_epochs": 2})
+    script.diverge_at = {25}
+    script.run()
+    assert (25, Commit("running")) in script.commits
+    assert script.of(EpochEnded)[1].metrics["loss"] == pytest.approx((18 + 19 + 20) / 3 / 7)
 
 
 @pytest.mark.parametrize(
