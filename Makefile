@@ -1,18 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
+CLUSTER_TESTS := $(BIN)/pytest --quiet -m cluster --durations=15
+# These have networks of their own, so they can run beside the tests on loopback.
+IN_NAMESPACES := tests/deploy/test_submit.py tests/launch/test_nodes.py
+# These hold the product to a number of seconds, so nothing runs beside them.
+TIMED := tests/launch/test_signals.py tests/tracking/test_outages.py \
+	tests/tracking/test_tracked_runs.py
 
-.PHONY: demo test test-quick lint tools
+.PHONY: demo test test-quick test-namespaces test-loopback test-timed lint tools
 
 demo: .venv/installed
 	$(BIN)/distsess demo
 
-# Tests with servers and signals go one at a time, since some of them watch the clock.
 test: test-quick
-	$(BIN)/pytest -m cluster
+	@$(MAKE) --no-print-directory --jobs=2 test-namespaces test-loopback
+	@$(MAKE) --no-print-directory test-timed
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -m "not cluster" --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-namespaces: .venv/installed-dev
+	$(CLUSTER_TESTS) $(IN_NAMESPACES)
+
+test-loopback: .venv/installed-dev
+	$(CLUSTER_TESTS) $(addprefix --ignore=,$(IN_NAMESPACES) $(TIMED))
+
+test-timed: .venv/installed-dev
+	$(CLUSTER_TESTS) $(TIMED)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

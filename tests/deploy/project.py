@@ -9,7 +9,7 @@ import yaml
 
 import distsess as ds
 from tests.deploy.paced_task import Paced
-from tests.support.ray_cluster import wait_until
+from tests.support.waiting import wait_until
 
 
 class Project:

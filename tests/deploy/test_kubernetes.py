@@ -20,7 +20,8 @@ from tests.deploy.jobs import (
     printed_job,
 )
 from tests.support.outside import ROOT, free_port, program, shared
-from tests.support.ray_cluster import Cluster, wait_until
+from tests.support.ray_cluster import Cluster
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
 NAMESPACE = {

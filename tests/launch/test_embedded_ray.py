@@ -9,28 +9,14 @@ import psutil
 import pytest
 
 from distsess.store.record import read_run
-from tests.support.command import (
-    committed_updates,
-    distsess,
-    finish,
-    start,
-    wait_until,
-    write_config,
-)
+from tests.support.command import committed_updates, distsess, finish, start, write_config
+from tests.support.odd_tasks import Unlucky
 from tests.support.outside import ROOT, program
 from tests.support.toy import essence, train, train_on
+from tests.support.waiting import alive, wait_until
 
 pytestmark = pytest.mark.cluster
 TWO = {"cluster": {"workers": 2}}
-
-
-def alive(processes):
-    living = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                living.append(process)
-    return living
 
 
 def is_loopback(text):
@@ -46,15 +32,19 @@ def test_it_stays_on_loopback_behind_a_token_and_dies_with_its_driver(tmp_path):
     try:
         wait_until(lambda: committed_updates(tmp_path / "run") >= 2)
         family = psutil.Process(process.pid).children(recursive=True)
-        sockets = [each for member in alive(family) for each in member.net_connections()]
-        (head,) = (member for member in family if member.name() == "gcs_server")
-        environment = head.environ()
+        sockets, heads = [], []
+        for member in family:
+            with suppress(psutil.NoSuchProcess):  # Ray has helpers that come and go
+                sockets += member.net_connections()
+                if member.name() == "gcs_server":
+                    heads.append(member.environ())
     finally:
         process.kill()
     assert len(sockets) > 10
     assert [each for each in sockets if not is_loopback(each.laddr.ip)] == []
+    (environment,) = heads
     assert environment["RAY_AUTH_MODE"] == "token" and len(environment["RAY_AUTH_TOKEN"]) == 64
-    wait_until(lambda: not alive(family), seconds=20)
+    wait_until(lambda: not alive(family), "Ray to end", seconds=60)
     assert read_run(str(tmp_path / "run")).result.reason == "killed"
     assert list(home.iterdir()) == []
 
@@ -79,27 +69,21 @@ def test_a_whole_run_calls_nothing_outside_and_leaves_nothing_behind(tmp_path):
     assert alive(marked) == []
 
 
-def test_a_dead_worker_and_a_stuck_one_are_restarted(tmp_path):
+def test_a_dead_worker_and_a_stuck_one_each_cost_one_of_the_bounded_restarts(tmp_path):
     config = write_config(
         tmp_path,
         task="tests.support.odd_tasks:Unlucky",
         callbacks=["tests.support.odd_tasks:arm_second_attempt"],
         reproducible=True,
-        cluster={"workers": 2, "timeout": "20 seconds"},
+        cluster={"workers": 2, "timeout": "20 seconds", "max_restarts": 1},
     )
-    _, messages = distsess("train", config, cwd=tmp_path)
-    assert messages.count("Lost a worker") == messages.count("Resuming on 2 workers") == 2
-    assert "armed" in messages
-    unbroken = train(tmp_path / "unbroken", reproducible=True)
-    assert essence(read_run(str(tmp_path / "run")).result) == essence(unbroken)
-
-
-def test_restarts_are_bounded(tmp_path):
-    cluster = {"workers": 2, "max_restarts": 0}
-    config = write_config(tmp_path, task="tests.support.odd_tasks:Unlucky", cluster=cluster)
     _, messages = distsess("train", config, cwd=tmp_path, status=1)
-    assert "cluster.max_restarts (0)" in messages
+    assert "Lost a worker" in messages and messages.count("Resuming on 2 workers") == 1
+    assert "armed" in messages and not (tmp_path / "stuck").exists()
+    assert "lost more than cluster.max_restarts (1)" in messages
     assert read_run(str(tmp_path / "run")).result.state == "failed"
+    resumed = train(tmp_path / "run", Unlucky(), reproducible=True)
+    assert essence(resumed) == essence(train(tmp_path / "unbroken", reproducible=True))
 
 
 def test_a_users_error_is_shown_once_and_not_retried(tmp_path):

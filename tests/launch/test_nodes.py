@@ -9,7 +9,8 @@ import pytest
 
 from distsess.store.record import read_run
 from tests.deploy.project import Project
-from tests.support.ray_cluster import Cluster, wait_until
+from tests.support.ray_cluster import Cluster
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
 DRAIN_SECONDS = 15

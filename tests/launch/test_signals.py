@@ -10,16 +10,10 @@ from contextlib import suppress
 import pytest
 
 from distsess.store.record import read_run
-from tests.support.command import (
-    committed_updates,
-    distsess,
-    finish,
-    start,
-    wait_until,
-    write_config,
-)
+from tests.support.command import committed_updates, distsess, finish, start, write_config
 from tests.support.odd_tasks import Slow
 from tests.support.toy import essence, train
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -58,12 +52,12 @@ def on_a_terminal(folder, pause, *overrides):
     ("how", "overrides"),
     [
         ("SIGINT", ["cluster.workers=2"]),
-        ("SIGTERM", ["cluster.workers=2"]),
         ("SIGTERM", ["batch.loader_workers=1"]),
         ("distsess stop", []),
     ],
 )
 def test_a_stop_saves_and_exits_75(tmp_path, how, overrides):
+    """SIGTERM to a run on Ray is how a submitted job stops; tests/deploy/test_submit.py has it."""
     process, keyboard, screen = on_a_terminal(tmp_path, 0.05, *overrides)
     wait_until(lambda: committed_updates(tmp_path / "run") >= 5)  # the first window begins here
     asked = time.monotonic()

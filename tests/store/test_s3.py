@@ -119,9 +119,11 @@ def test_a_short_outage_is_waited_out_and_a_long_one_loses_no_commit(server, unb
             server.kill()
             outages.append(threading.Timer(2, server.start))
             outages[0].start()
-        if isinstance(event, ds.Trained) and event.spent.updates == 24:
+        if isinstance(event, ds.Trained) and event.spent.updates == 21:
             outages[0].join()
+            # Now, because the commit that is in flight at the kill fixes its deadline as it starts.
             monkeypatch.setattr(writer, "OUTAGE_SECONDS", 1)
+        if isinstance(event, ds.Trained) and event.spent.updates == 24:
             server.kill()
 
     with pytest.raises(ds.RunError, match="The last commit is whole"):

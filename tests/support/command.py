@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 import yaml
 
@@ -44,14 +43,6 @@ def finish(process, status=0):
 
 def distsess(*arguments, status=0, **options):
     return finish(start(*arguments, **options), status)
-
-
-def wait_until(condition, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.1)
-    return value
 
 
 def committed_updates(run_dir):

@@ -11,13 +11,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from distsess.deploy import ray_settings
+from tests.support.waiting import wait_until
 
 SUBNET = "10.61.0"
 MOST_MACHINES = 20
@@ -40,14 +40,6 @@ table inet cut {
     chain out { type filter hook output priority 0; oifname eth0 drop; }
 }
 """
-
-
-def wait_until(condition, what, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.1)
-    return found
 
 
 class _Namespaces:

@@ -1,12 +1,12 @@
 """Drives a Mirror, and reads back what MLflow holds."""
 
-import time
 import uuid
 
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
 from distsess.tracking.mirror import Mirror
+from tests.support.waiting import wait_until
 from tests.tracking import story
 
 
@@ -52,10 +52,3 @@ def series_of(client, run):
         key: sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, key))
         for key in run.data.metrics
     }
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)

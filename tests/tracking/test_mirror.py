@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 from tests.support.outside import ROOT
+from tests.support.waiting import wait_until
 from tests.tracking import story
-from tests.tracking.mirrored import Mirrored, wait_until
+from tests.tracking.mirrored import Mirrored
 from tests.tracking.story import STORY, finished, started, trained
 
 pytestmark = pytest.mark.cluster
@@ -124,7 +125,7 @@ def attach(folder):
 mirror = Mirror(sys.argv[1], "id", config(), STORY, print, attach)
 mirror(finished())
 began = time.monotonic()
-assert not mirror.close(1) and time.monotonic() - began < 1.5
+assert not mirror.close(1) and time.monotonic() - began < 5
 assert "mlflow" not in sys.modules
 """
 

@@ -8,8 +8,9 @@ from itertools import product
 import pytest
 
 from tests.support.mlflow_server import Relay
+from tests.support.waiting import wait_until
 from tests.tracking import story
-from tests.tracking.mirrored import Mirrored, wait_until
+from tests.tracking.mirrored import Mirrored
 from tests.tracking.story import STORY, finished
 
 pytestmark = pytest.mark.cluster
@@ -29,12 +30,12 @@ def test_trouble_at_any_time_delays_nothing_and_loses_nothing(server_port):
         began = time.monotonic()
         for event in [*STORY[healthy_events:], finished()]:
             mirror(event)
-        assert time.monotonic() - began < 0.5
+        assert time.monotonic() - began < 1.5  # one slow answer takes 2 s
         if not healthy_events:
             wait_until(lambda: relay.connections)
         began = time.monotonic()
         assert not mirror.close(2, patient=mode == "hung" and not healthy_events)
-        assert time.monotonic() - began < 2.5
+        assert time.monotonic() - began < 4  # it gives up at 1.5 s, and the rest is for noise
         assert not any(complete for _, complete in mirrored.remembered)
 
         relay.mode = "up"

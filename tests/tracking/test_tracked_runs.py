@@ -14,8 +14,9 @@ from mlflow import MlflowClient, pyfunc
 import distsess as ds
 from distsess.store.record import read_run
 from tests.support.outside import ROOT
+from tests.support.waiting import alive, wait_until
 from tests.tracking.line import Line
-from tests.tracking.mirrored import series_of, wait_until
+from tests.tracking.mirrored import series_of
 
 pytestmark = pytest.mark.cluster
 
@@ -89,20 +90,13 @@ def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
             finally:
                 process.kill()
         assert helpers
-        wait_until(lambda: not any(map(is_alive, helpers)))  # noqa: B023
+        wait_until(lambda: not alive(helpers))  # noqa: B023
         assert read_run(config["run_dir"]).result.spent.updates < step
 
     run = check_mirrored(client, tmp_path, config, unbroken)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     model, x = pyfunc.load_model(f"runs:/{run.info.run_id}/model"), torch.randn(5, 4)
     assert torch.from_numpy(model.predict(x.numpy())).equal(ds.load(config["run_dir"], Line())(x))
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_failing_server_changes_no_weight(tmp_path, server_port, relay, unbroken):
