@@ -8,7 +8,7 @@ from distsess.control.events import Event, Finished
 from distsess.launch.job import Job
 from distsess.store.folder import Folder
 from distsess.store.record import RunRecord, read_tracking, write_tracking
-from distsess.tracking.mirror import Mirror
+from distsess.tracking.mirror import BRIEF_WAIT, LONGEST_WAIT, Mirror
 
 
 def open_mirror(job: Job, folder: Folder, run_id: str, history: Sequence[Event]) -> Mirror | None:
@@ -37,4 +37,7 @@ def catch_up(job: Job, record: RunRecord) -> None:
     if mirror := open_mirror(job, record.folder, record.run_id, record.history()):
         at, result = record.manifest.state.progress, record.result
         mirror(Finished(at.epoch, at.update, result.spent, result.learning_rate, result))
-        mirror.close(9, patient=result.state == "finished")
+        if result.state == "finished":
+            mirror.close(patient=True)
+        else:  # rank 0 may have had its own wait just before
+            mirror.close(LONGEST_WAIT - BRIEF_WAIT)

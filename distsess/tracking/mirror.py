@@ -21,6 +21,10 @@ from distsess.tracking.sidecar import CallError, GoneError, Sidecar
 
 log = logging.getLogger("distsess")
 
+LONGEST_WAIT = 9.0
+"""Seconds that MLflow may delay an exit, in all."""
+BRIEF_WAIT = 3.0
+"""For a run that did not finish: an interrupted one must be gone within 10 s of the signal."""
 SECONDS_BETWEEN_SENDS = 2.0
 LONGEST_PAUSE = 30.0
 LAST_PAUSE = 0.3
@@ -66,6 +70,7 @@ class Mirror:
         self._remembered: tuple[str, bool] | None = None
         self._warned: set[str] = set()
         self._ending = threading.Event()
+        self._wait = 0.0  # with no last event, another attempt follows and sends the rest
         self._abandoned = False
         self._lacking: str | None = "part of this run; the next `train` sends it"
         self._thread = threading.Thread(target=self._work, name="distsess-mlflow", daemon=True)
@@ -79,20 +84,23 @@ class Mirror:
             return
         self._events.append(event)
         if isinstance(event, Finished):
-            if self._attach and event.result.state == "finished":
+            finished = event.result.state == "finished"
+            self._wait = LONGEST_WAIT if finished else BRIEF_WAIT
+            if self._attach and finished:
                 self._attachment = Attachment(self._attach)
                 self._attachment.start()
             self._ending.set()
 
-    def close(self, timeout: float, *, patient: bool = False) -> bool:
+    def close(self, timeout: float | None = None, *, patient: bool = False) -> bool:
         """Waits at most `timeout` seconds, and says whether everything was sent.
 
-        If `patient`, the limit is only on MLflow's first answer: a slow server or a large model
-        would otherwise be cut off at the same place each time.
+        By default, how the run ended decides the limit. If `patient`, it is only on MLflow's first
+        answer: a slow server or a large model would otherwise be cut off at one place each time.
         """
         self._ending.set()
         if not self._thread.ident:
             return False
+        timeout = self._wait if timeout is None else timeout
         reserve = min(SECONDS_TO_LET_GO, timeout / 2)
         self._thread.join(timeout - reserve)
         if patient and self._remembered:

@@ -17,6 +17,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from distsess import __version__
+from distsess.control.config_text import flattened
 from distsess.control.events import Event, Finished, Started
 from distsess.control.result import Result
 from distsess.errors import RunError
@@ -205,17 +206,10 @@ def _tags_of(event: Event) -> dict[str, str]:
 
 
 def _parameters(config: Mapping[str, Any]) -> dict[str, str]:
-    def leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in tree.items():
-            if isinstance(value, Mapping):
-                yield from leaves(value, f"{prefix}{name}.")
-            else:
-                yield f"{prefix}{name}", value
-
     keys = Keys()
     return {
         keys[name]: _shortened(value if isinstance(value, str) else json.dumps(value))
-        for name, value in leaves(config, "")
+        for name, value in flattened(config).items()
     }
 
 

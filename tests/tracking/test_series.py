@@ -1,7 +1,7 @@
 from collections import defaultdict
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from distsess.tracking.names import Keys, run_name
@@ -25,7 +25,6 @@ def test_each_value_stands_at_the_step_it_describes():
     assert found["test/loss"] == [(40, 6.5)]
 
 
-@settings(deadline=None)
 @given(st.lists(st.text("a/.@[ _\n") | st.text(), unique=True))
 @example(["a" * 300, "a" * 301, "a" * 229 + "/b", "a" * 228 + "/.b", "a[0]", "a(0)", "a_0_"])
 def test_every_name_gets_its_own_key_that_mlflow_accepts(names):
