@@ -58,38 +58,51 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise
     except ValueError as error:
         raise InputError(f"{source}: not valid YAML: {error}") from None
+    except (LookupError, TypeError, AttributeError):  # PyYAML trusts a tag, as in `!!bool maybe`
+        raise InputError(f"{source}: not valid YAML: a value does not fit its !!tag") from None
 
 
 def _check_limits(text: str | bytes, source: str) -> None:
-    """Counts values as aliases would expand them, before anything is built."""
+    """Measures the text as its aliases would expand, before anything is built."""
     values = 0
-    sizes: dict[str | None, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
+    anchored: dict[str | None, tuple[int, int]] = {}  # the values and levels under each anchor
+    opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and values before it
+    deepest = [0]  # the level reached in the document, and inside each open collection
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, values))
-            sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
+            anchored[event.anchor] = (MAX_VALUES, 0)  # an alias inside its own anchor never ends
+            opened.append((event.anchor, values))
+            deepest.append(len(opened))
+            values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = open_collections.pop()
-            sizes[anchor] = values - start
-        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(open_collections) > MAX_DEPTH:
+            (anchor, before), level = opened.pop(), deepest.pop()
+            anchored[anchor] = (values - before, level - len(opened))
+            deepest[-1] = max(deepest[-1], level)
+        elif isinstance(event, yaml.AliasEvent):
+            size, levels = anchored.get(event.anchor, (1, 0))
+            values += size
+            deepest[-1] = max(deepest[-1], len(opened) + levels)
+        elif isinstance(event, yaml.ScalarEvent):
+            values += 1
+        if deepest[-1] > MAX_DEPTH:
             raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels")
         if values > MAX_VALUES:
-            raise InputError(f"{source}: more than the limit of {MAX_VALUES:,} values")
+            raise InputError(f"{source}: more than the limit of {MAX_VALUES:,} keys and values")
 
 
 def with_override(data: Mapping[str, Any], override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     path = key.strip().split(".")
-    if not equals or not all(path) or len(path) > MAX_DEPTH:
+    if not equals or not all(path):
         raise InputError(f"{override!r}: expected KEY=VALUE, such as cluster.workers=2")
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"{path[0]}: nested deeper than the limit of {MAX_DEPTH} levels")
     result = section = dict(data)
     for name in path[:-1]:
-        inner = section.get(name) or {}
-        if not isinstance(inner, Mapping):
+        inner = section.get(name)
+        if not isinstance(inner, Mapping | None):
             raise InputError(f"{key}: {name} is a value, not a section")
-        section[name] = dict(inner)
+        section[name] = dict(inner or {})
         section = section[name]
     section[path[-1]] = parse_yaml(text, key)
     return result

@@ -1,6 +1,5 @@
 """Amounts with units, such as `500 updates`, and the clocks that they are read against."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -18,7 +17,8 @@ _UNITS: dict[str, tuple[Unit, int]] = {
     "hour": ("seconds", 3600),
     "day": ("seconds", 86400),
 }
-_FORM = re.compile(rf"(\d[\d_]*(?:\.\d+)?(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS)})s?")
+_LIMIT = 1e15  # below it, a whole number is exact both as a float and as text
+_FORM = re.compile(rf"(\d+(?:_\d+)*(?:\.\d+)?(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS)})s?")
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ class Duration:
         if isinstance(text, cls):
             return text
         match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
-        if not match or not math.isfinite(number := float(match[1])):
+        if not match:
             raise ValueError(
                 "expected an amount with a unit, such as '500 updates', '20000 samples', "
                 "'2 epochs' or '10 minutes'"
             )
-        unit, scale = _UNITS[match[2]]
+        number, (unit, scale) = float(match[1]), _UNITS[match[2]]
+        if number * scale >= _LIMIT:
+            raise ValueError(f"expected less than the limit of {_LIMIT:g} {unit}")
         if unit != "seconds" and not number.is_integer():
             raise ValueError(f"expected a whole number of {unit}")
         return cls(number * scale, unit)

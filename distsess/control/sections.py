@@ -8,6 +8,8 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from distsess.errors import InputError, suggestion
 
+_MOST_FAULTS = 50
+
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
@@ -56,7 +58,7 @@ def parse_section(section: type[S], data: Any, key: str) -> S:
 def explain(error: ValidationError, data: Any, key: str = "") -> InputError:
     """One line for each faulty key."""
     lines: dict[str, str] = {}
-    for detail in error.errors():
+    for detail in error.errors()[:_MOST_FAULTS]:
         lines.setdefault(".".join(filter(None, [key, *_path(detail, data)])), _problem(detail))
     # Each branch of a union complains; the one that got furthest is the one that was meant.
     deepest = [at for at in lines if not any(other.startswith(f"{at}.") for other in lines)]

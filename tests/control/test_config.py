@@ -1,4 +1,5 @@
 import time
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -6,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distsess as ds
-from distsess.control.config_text import parse_yaml
+from distsess.control import config_text
+from distsess.control.config_text import flattened, parse_yaml, with_override
 from distsess.control.durations import Duration
 
 
@@ -66,6 +68,9 @@ def test_a_file_as_windows_saves_it(read, encoding):
         ("seed: 1\nseed: 2", "line 3: .*'seed' is given twice"),
         ("batch:\n\tsize: 3", "line 3: not valid YAML"),
         ("seed: !!python/object:os.system x", "line 2: not valid YAML"),
+        ("seed: !!bool maybe", "not valid YAML"),
+        ("seed: !!int [1]", "not valid YAML"),
+        ("stop: {max_time: 1e308 days}", "stop.max_time: expected less than the limit"),
         ("run_dir: caf\xe9".encode("latin-1"), "not UTF-8"),
         (b"", "expected keys such as run_dir"),
     ],
@@ -82,14 +87,31 @@ def test_a_mistake_is_named(read, text, message):
         "x: " + "a" * 2_000_000,
         "x: &x [*x]",
         "k0: &k0 [1, 1]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(60)),
+        "k0: &k0 1\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}]\n" for n in range(40)),
     ],
-    ids=["deep", "long", "circular", "doubling"],
+    ids=["deep", "long", "circular", "doubling", "deep by aliases"],
 )
 def test_input_past_a_limit_is_refused_quickly(read, text):
     began = time.process_time()
     with pytest.raises(ds.InputError, match="limit"):
         read(text)
     assert time.process_time() - began < 2
+
+
+def test_the_limits_are_met_exactly(read, monkeypatch):
+    monkeypatch.setattr(config_text, "MAX_VALUES", 100)
+    for within in ("[" * 32 + "]" * 32, "[" + "1," * 99 + "]"):
+        parse_yaml(within, "text")
+        with pytest.raises(ds.InputError, match="limit"):
+            parse_yaml(f"[{within}]", "text")
+    with pytest.raises(ds.InputError, match="limit of 32 levels"):
+        read("", "task" + ".a" * 32 + "=1")
+
+
+def test_a_long_list_of_faults_is_cut_short():
+    with pytest.raises(ds.InputError) as refusal:
+        ds.Config(run_dir="r", validation={"monitor": [1] * 1000})
+    assert len(str(refusal.value).splitlines()) == 50
 
 
 def test_the_recorded_configuration_reads_back_and_holds_no_secret(monkeypatch):
@@ -117,6 +139,16 @@ def test_durations_read_back(amount, unit):
     assert Duration.parse(str(Duration(amount, unit))) == Duration(amount, unit)
 
 
+@given(st.text("019_.e-+ ", max_size=8), st.sampled_from(["update", " Epochs", " days ", "s", ""]))
+def test_any_duration_is_refused_or_recorded_as_itself(amount, unit):
+    try:
+        recorded = str(Duration.parse(amount + unit))
+    except ValueError as error:
+        assert str(error).startswith("expected")
+    else:
+        assert str(Duration.parse(recorded)) == recorded
+
+
 scalars = (
     st.integers() | st.floats(allow_nan=False) | st.booleans() | st.text("abc xyz", min_size=1)
 )
@@ -135,3 +167,25 @@ def test_any_text_is_parsed_or_refused(text):
         assert str(error).startswith("text")
     else:
         assert parse_yaml(text.encode(), "text") == first
+
+
+@given(st.lists(st.sampled_from("abc"), min_size=1, max_size=4), scalars)
+def test_an_override_changes_its_own_key_or_is_refused(path, value):
+    def written():
+        return {"a": {"a": 0, "b": {"c": "x"}}, "b": 1}
+
+    data, key = written(), ".".join(path)
+    override, before = f"{key}={yaml.safe_dump(value)}", flattened(data)
+    if any(key.startswith(f"{leaf}.") for leaf in before):
+        with pytest.raises(ds.InputError, match="is a value, not a section"):
+            with_override(data, override)
+    else:
+        others = {at: old for at, old in before.items() if not f"{at}.".startswith(f"{key}.")}
+        assert flattened(with_override(data, override)) == others | {key: value}
+    assert data == written()
+
+
+@given(st.text("ab.= [:", max_size=8))
+def test_any_override_is_applied_or_refused(override):
+    with suppress(ds.InputError):
+        assert with_override({}, override)
