@@ -1,6 +1,7 @@
 """Names and amounts in the forms that Kubernetes and KubeRay accept."""
 
 import hashlib
+import posixpath
 import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -51,6 +52,7 @@ class Volume:
     @classmethod
     def parse(cls, text: str) -> Self:
         claim, _, path = text.partition(":")
-        if not path.startswith("/") or not path.strip("/") or ":" in path:
+        folder = PurePosixPath(posixpath.normpath(path))
+        if not folder.is_absolute() or not folder.name or ":" in path:
             raise InputError(f"--volume: expected CLAIM:/PATH, such as runs:/runs (got {text!r})")
-        return cls(checked_name(claim, "--volume"), PurePosixPath(path))
+        return cls(checked_name(claim, "--volume"), folder)

@@ -1,11 +1,11 @@
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from distsess.cli.app import app
-from distsess.deploy.names import job_name
+from distsess.deploy.names import Volume, job_name
 from distsess.errors import InputError
 from tests.deploy.jobs import (
     check_operators_name_rule,
@@ -72,10 +72,20 @@ def test_a_local_run_folder_is_always_on_a_claim(run_dir, volumes, expected):
     assert mounts(head) == mounts(worker) == expected
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.text(max_size=200) | st.text("aZ9-_. ", min_size=35, max_size=60))
 def test_any_folder_gives_a_name_that_kuberay_takes(folder):
     check_operators_name_rule(job_name(f"/runs/{folder}"))
+
+
+@given(st.text("a1A.-", max_size=4), st.sampled_from([":", ":/", ""]), st.text("a/:. ", max_size=4))
+def test_any_volume_is_refused_or_is_a_claim_and_a_folder(claim, mark, path):
+    try:
+        volume = Volume.parse(claim + mark + path)
+    except InputError as error:
+        assert str(error).startswith("--volume: expected")
+    else:
+        assert all(label == label.strip("-").lower() != "" for label in volume.claim.split("."))
+        assert volume.path.is_absolute() and volume.path.name and ":" not in str(volume.path)
 
 
 def test_each_run_has_one_name_of_its_own():
@@ -94,6 +104,7 @@ def test_each_run_has_one_name_of_its_own():
         ({}, {"secrets": ["KEY=hunter2"]}, "--secret"),
         ({}, {"volumes": ["nfs"]}, "--volume"),
         ({}, {"volumes": ["nfs:/"]}, "--volume"),
+        ({}, {"volumes": ["nfs:/runs/.."]}, "--volume"),
         ({}, {"volumes": ["a:/x", "b:/x/"]}, "same path"),
         ({"checkpoint": {"restore": False}}, {}, "each retry"),
     ],

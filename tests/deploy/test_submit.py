@@ -6,9 +6,12 @@ import shutil
 import signal
 import subprocess
 import threading
+import zipfile
+from unittest import mock
 
 import pytest
 import yaml
+from ray._private.runtime_env.packaging import create_package
 
 from distsess.errors import InputError
 from distsess.launch import ray_jobs
@@ -148,3 +151,16 @@ def test_a_folder_too_large_to_send_is_refused_until_the_cause_is_ignored(try_ad
     (tmp_path / ".rayignore").write_text("corpus/\n")
     with pytest.raises(InputError, match="cannot reach"):
         try_address(address)
+
+
+def test_files_of_keys_stay_at_home(try_address, tmp_path, tmp_path_factory, monkeypatch):
+    (tmp_path / "deep").mkdir()
+    for name in ("mine.py", "environment.py", ".env", ".env.local", "s3.env", "deep/s3.env"):
+        (tmp_path / name).write_text("x")
+    monkeypatch.setattr(ray_jobs, "_check_that_ray_answers", lambda url: None)
+    monkeypatch.setattr(ray_jobs, "JobSubmissionClient", mock.Mock())
+    runtime = try_address("127.0.0.1:9").client.submit_job.call_args.kwargs["runtime_env"]
+    package = tmp_path_factory.mktemp("sent") / "package.zip"
+    create_package(runtime["working_dir"], package, True, excludes=runtime["excludes"])
+    with zipfile.ZipFile(package) as sent:
+        assert sorted(sent.namelist()) == ["environment.py", "mine.py"]
