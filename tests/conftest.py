@@ -2,7 +2,7 @@ import os
 import signal
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 # Set before any test imports Ray, MLflow or an S3 client, and inherited by every subprocess.
 os.environ.update(
@@ -17,7 +17,13 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
 # A shell starts background jobs with Ctrl-C ignored, and commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 

@@ -81,7 +81,6 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
             cadences=[*callbacks.cadences, LIVE],
         )
         leader = Leader(coordinator, writer, callbacks, host, job.task.assets, job.recipe)
-        patience = 0.0
         try:
             parameters = sum(parameter.numel() for parameter in replica.model.parameters())
             leader.start(replica.group.size, replica.measurer.device.type, parameters)
@@ -89,17 +88,14 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
             manifest = writer.manifest
             folder.write(HISTORY_TABLE, history_csv(writer.history()))
             leader.finish(result_of(folder, manifest, manifest.status, manifest.reason))
-            # An interrupted run must be gone within ten seconds of the signal.
-            patience = 9.0 if manifest.status == "finished" else 3.0
         except Exception as error:
             if not is_lost_peer(error):
                 with suppress(Exception):  # the first error is the one to show
                     leader.finish(result_of(folder, writer.manifest, "failed", one_line(error)))
-                patience = 3.0
             raise
         finally:
             if mirror:
-                mirror.close(patience)
+                mirror.close()
 
 
 def _question_metric(plan: Plan, event: Event) -> None:
