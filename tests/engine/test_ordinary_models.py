@@ -6,6 +6,7 @@ from torch.utils.data import TensorDataset, random_split
 
 import distsess as ds
 from distsess.engine.datasets import open_datasets
+from distsess.store.record import read_run
 from tests.support.toy import essence, train, train_on
 
 
@@ -84,6 +85,20 @@ class WithBuffers(Rows):
 def test_batch_norm_on_a_short_batch_and_a_growing_cache(tmp_path, reproducible):
     changes = {"batch": {"size": 8}, "stop": {"max_epochs": 1}, "reproducible": reproducible}
     assert train_on(2, tmp_path, WithBuffers(), **changes).spent.samples == 35
+
+
+class Normalised(Rows):
+    def model(self):
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1))
+
+
+def test_every_rank_reads_with_the_statistics_that_are_stored(tmp_path):
+    changes = {"batch": {"size": 8}, "validation": {"readings": 1}, "stop": {"max_epochs": 1}}
+    result = train_on(2, tmp_path, task := Normalised(), **changes)
+    task.seed = read_run(str(tmp_path)).config["seed"]
+    (x,) = open_datasets(task, ["validation"])["validation"][:]
+    loss = (ds.load(tmp_path, task)(x) - 1).square().mean().item()
+    assert result.candidate.value == pytest.approx(loss, rel=1e-5)
 
 
 def test_lazy_layers_are_explained(tmp_path):

@@ -107,3 +107,21 @@ def test_retention_keeps_distinct_states_and_always_the_candidate(tmp_path, keep
     named = {file.name for _, manifest in kept for file in manifest.files} | {"snapshots/mine.h5"}
     folder = Folder(str(tmp_path))
     assert {*folder.names("snapshots"), *folder.names("history")} == named
+
+
+def test_a_damaged_commit_does_not_count_as_kept(tmp_path):
+    changes = {"checkpoint": {"every": "2 updates", "keep": 3}}
+    train(tmp_path, Toy(validation=0), stop={"max_updates": 6}, **changes)
+    flip(tmp_path / commits(tmp_path)[0][1].snapshots["current"].files[0].name)
+    train(tmp_path, Toy(validation=0), stop={"max_updates": 5}, **changes)
+    assert [manifest.state.current for _, manifest in commits(tmp_path)] == [5, 4, 2]
+
+
+def test_retention_leaves_the_files_of_a_later_attempt(tmp_path):
+    def plant(event):
+        if isinstance(event, ds.Validated):
+            later.write_bytes(b"")
+
+    later = tmp_path / "snapshots/update9-0099-000001.h5"
+    train(tmp_path, callbacks=[plant], stop={"max_epochs": 2})
+    assert later.exists()

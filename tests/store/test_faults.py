@@ -16,6 +16,7 @@ import distsess as ds
 from distsess import files
 from distsess.store.folder import Folder
 from distsess.store.lease import FencedError, Lease
+from distsess.store.manifest import list_commits, read_manifest
 from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from tests.support.toy import Toy, contents, essence, train
@@ -142,3 +143,50 @@ def test_a_stale_writer_is_fenced(tmp_path):
     with pytest.raises(FencedError):
         train(tmp_path, callbacks=[take_over], checkpoint={"every": None})
     assert contents(tmp_path) == after
+
+
+def during_the_first_snapshot(monkeypatch, action):
+    publish, actions = Folder.publish, [action]
+
+    def publishing(folder, name, fill):
+        if name.startswith("snapshots/") and actions:
+            actions.pop()()
+        return publish(folder, name, fill)
+
+    monkeypatch.setattr(Folder, "publish", publishing)
+
+
+def test_a_writer_fenced_in_mid_commit_writes_no_manifest(tmp_path, monkeypatch):
+    def take_over():
+        Lease(Folder(str(tmp_path)), on_stop=print).release()
+        manifests.update(contents(tmp_path / "commits"))
+
+    manifests = {}
+    during_the_first_snapshot(monkeypatch, take_over)
+    with pytest.raises(FencedError):
+        train(tmp_path)
+    assert contents(tmp_path / "commits") == manifests
+
+
+def test_a_slow_commit_holds_the_state_at_which_it_was_asked_for(tmp_path, monkeypatch):
+    def go_on(event):
+        if isinstance(event, ds.Trained) and event.spent.updates == 4:
+            moved_on.set()
+
+    moved_on = threading.Event()
+    during_the_first_snapshot(monkeypatch, moved_on.wait)
+    changes = {"checkpoint": {"every": "3 updates", "keep": "all"}, "stop": {"max_updates": 5}}
+    train(tmp_path, Toy(validation=0), [go_on], **changes)
+    folder = Folder(str(tmp_path))
+    stored = {read_manifest(folder, stamp).state.spent.updates for stamp in list_commits(folder)}
+    assert stored == {0, 3, 5}
+
+
+def test_a_file_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    def sync(path):
+        synced.append((path.is_dir(), (tmp_path / "file").exists()))
+
+    synced = []
+    monkeypatch.setattr(files, "sync", sync)
+    Folder(str(tmp_path)).write("file", b"data")
+    assert synced == [(False, False), (True, True)]

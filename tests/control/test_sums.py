@@ -1,0 +1,13 @@
+from fractions import Fraction
+
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from distsess.control.sums import Sum, added
+
+
+@given(st.lists(st.floats(-1e100, 1e100), min_size=1))
+@example([1e100, 1.0, 1e-100, -1e100, -1.0])
+def test_sums_are_rounded_once_so_their_order_cannot_matter(totals):
+    exact = float(sum(map(Fraction, totals)))
+    assert added({"loss": Sum(total, 1)} for total in totals) == {"loss": Sum(exact, len(totals))}
