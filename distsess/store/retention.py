@@ -1,5 +1,6 @@
 """Deletes commits beyond `checkpoint.keep`, and whatever no kept commit names."""
 
+from contextlib import suppress
 from typing import Literal
 
 from distsess.store.folder import Folder
@@ -13,14 +14,13 @@ class Retention:
         self, folder: Folder, attempt: Attempt, last: Recovered, keep: int | Literal["all"]
     ) -> None:
         self._folder, self._attempt, self._keep = folder, attempt, keep
-        # Commits newer than the recovered one are damaged, and must not count as kept.
         self._commits: dict[Stamp, tuple[str, set[str]]] = {}
         for stamp in list_commits(folder) if keep != "all" else ():
-            if stamp <= last.stamp:
-                try:
-                    self._remember(stamp, read_manifest(folder, stamp))
-                except DamageError:
-                    continue
+            with suppress(DamageError):
+                manifest = read_manifest(folder, stamp)
+                # One that got further than the recovered one is damaged, and must not count.
+                if manifest.state.spent.updates <= last.manifest.state.spent.updates:
+                    self._remember(stamp, manifest)
 
     def apply(self, newest: Stamp, manifest: Manifest) -> None:
         if self._keep == "all":

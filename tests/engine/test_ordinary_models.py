@@ -93,7 +93,7 @@ class Normalised(Rows):
 
 
 def test_every_rank_reads_with_the_statistics_that_are_stored(tmp_path):
-    changes = {"batch": {"size": 8}, "validation": {"readings": 1}, "stop": {"max_epochs": 1}}
+    changes = {"batch": {"size": 8}, "validation": {"readings": 1}, "stop": {"max_updates": 4}}
     result = train_on(2, tmp_path, task := Normalised(), **changes)
     task.seed = read_run(str(tmp_path)).config["seed"]
     (x,) = open_datasets(task, ["validation"])["validation"][:]
