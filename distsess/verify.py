@@ -30,7 +30,13 @@ class Check:
     detail: str
 
 
-def verify(config: Config, announce: Callable[[str], None]) -> list[Check]:
+@dataclass(frozen=True)
+class Verification:
+    matched: bool
+    checks: list[Check]
+
+
+def verify(config: Config, announce: Callable[[str], None]) -> Verification:
     workers = min(config.cluster.fewest, 2)
     with tempfile.TemporaryDirectory(prefix="distsess-") as scratch:
 
@@ -43,10 +49,11 @@ def verify(config: Config, announce: Callable[[str], None]) -> list[Check]:
         exact = config.updated({"reproducible": True, "cluster": {"compression": None}})
         alone = unbroken if config.reproducible else attempts("reproducible", exact, [1])
         resized = attempts("killed and resized", exact, [2, 3, 1])
-        return [
+        checks = [
             _compare("resume", "unbroken, against killed twice", unbroken, resumed),
             _compare("resize", "with reproducible, against 2, 3 and 1 workers", alone, resized),
         ]
+    return Verification(all(check.matched for check in checks), checks)
 
 
 def _shortened(config: Config, run_dir: Path) -> Config:

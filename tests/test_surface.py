@@ -10,7 +10,8 @@ import distsess as ds
 from distsess.candidate import Evaluation
 from distsess.cli.app import app
 from distsess.control import result
-from distsess.verify import Check
+from distsess.planning.rehearse import Rehearsal
+from distsess.verify import Check, Verification
 from docs.generate_configuration import sections
 
 
@@ -20,6 +21,10 @@ def python_names():
         if dataclasses.is_dataclass(value := getattr(ds, name)):
             own = vars(value).get("__annotations__", ())
             yield from (f"python {name}.{field}" for field in own)
+    for kind in (ds.Task, ds.Sum):
+        plain = (name for name, value in vars(kind).items() if not callable(value))
+        names = {name for name in plain if name[0] != "_"} - set(getattr(kind, "__slots__", ()))
+        yield from (f"python {kind.__name__}.{name}" for name in names)
     methods = [value for name, value in vars(ds.Task).items() if name[0] != "_" and callable(value)]
     methods += [getattr(ds.metrics, name) for name in ds.metrics.__all__]
     methods += [ds.load, ds.Config.from_yaml, ds.Result.to_dict]
@@ -29,7 +34,8 @@ def python_names():
 
 
 def commands():
-    for name, command in typer.main.get_command(app).commands.items():
+    root = typer.main.get_command(app)
+    for name, command in {"distsess": root, **root.commands}.items():
         yield from (f"command {name} {option}" for each in command.params for option in each.opts)
 
 
@@ -41,8 +47,8 @@ def config_keys():
 
 def json_fields():
     kinds = [kind for kind in vars(result).values() if dataclasses.is_dataclass(kind)]
-    for kind in (*kinds, Evaluation, Check):
-        yield from (f"json {kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
+    for kind in (*kinds, Evaluation, Check, Rehearsal, Verification):
+        yield from (f"json {kind.__name__}.{field}" for field in kind.__annotations__)
 
 
 def surface():

@@ -64,7 +64,7 @@ def _print_plan(config: "Config", fresh: bool, as_json: bool) -> None:
     from distsess.planning.rehearse import rehearse
 
     with results_only():
-        plan = rehearse(config, fresh)
+        plan = dict(rehearse(config, fresh))
     if as_json:
         print_json(plan)
     else:

@@ -23,15 +23,14 @@ def verify(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fa
 
     settings = Config.from_yaml(config, overrides or ())
     with results_only():
-        checks = proof.verify(settings, announce=partial(print, file=sys.stderr))
-    matched = all(check.matched for check in checks)
+        found = proof.verify(settings, announce=partial(print, file=sys.stderr))
     if as_json:
-        print_json({"matched": matched, "checks": [asdict(check) for check in checks]})
+        print_json(asdict(found))
     else:
-        for check in checks:
+        for check in found.checks:
             where = f" from update {check.first_difference}" if check.first_difference else ""
             verdict = "matched" if check.matched else f"DIFFERS{where}"
             print(f"{check.name} ({check.compares}): {verdict}: {check.detail}")
-    if not matched:
+    if not found.matched:
         print(_ADVICE, file=sys.stderr)
         raise typer.Exit(1)

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 from distsess.control.commands import Evaluate, Train
 from distsess.control.config import Config
@@ -21,8 +21,16 @@ from distsess.planning.prepare import prepare
 from distsess.tracking.console import Console
 
 
-def rehearse(config: Config, fresh: bool) -> dict[str, Any]:
-    """Returns the plan."""
+class Rehearsal(TypedDict):
+    action: str
+    samples: dict[str, int]
+    parameters: int
+    updates_per_epoch: int
+    first_window: dict[str, int] | None
+    config: dict[str, Any]
+
+
+def rehearse(config: Config, fresh: bool) -> Rehearsal:
     with Console():
         prepared = prepare(config, None, (), fresh)
         job, plan = prepared.job, prepared.job.plan
@@ -32,16 +40,15 @@ def rehearse(config: Config, fresh: bool) -> dict[str, Any]:
         parameters = _try_one_update(job)
     window = next_window(plan, State())
     resumes = "resume" if prepared.manifest.snapshots else "start"
-    return {
-        "action": "nothing" if prepared.already_finished else resumes,
-        "samples": dict(plan.samples),
-        "parameters": parameters,
-        "updates_per_epoch": plan.training.epoch_end(Progress()).updates,
-        "first_window": {"first": window.first, "centre": window.middle, "last": window.last}
-        if plan.validates
-        else None,
-        "config": plan.config.recorded(),
-    }
+    first_window = {"first": window.first, "centre": window.middle, "last": window.last}
+    return Rehearsal(
+        action="nothing" if prepared.already_finished else resumes,
+        samples=dict(plan.samples),
+        parameters=parameters,
+        updates_per_epoch=plan.training.epoch_end(Progress()).updates,
+        first_window=first_window if plan.validates else None,
+        config=plan.config.recorded(),
+    )
 
 
 def _try_one_update(job: Job) -> int:
