@@ -25,8 +25,8 @@ prints every key as resolved, since a built-in task brings defaults of its own.
   where it would change the result.
 - `1e-3` is a number everywhere. `2:50:2` and dates are text.
 - Relative paths start at the current folder.
-- A file may hold {config_text.MAX_BYTES:,} bytes and {config_text.MAX_VALUES:,} keys and values, nested \
-{config_text.MAX_DEPTH} deep.
+- A file may hold {config_text.MAX_BYTES:,} bytes and {config_text.MAX_VALUES:,} keys and \
+values, nested {config_text.MAX_DEPTH} deep.
 
 | Variable | Does |
 |---|---|
