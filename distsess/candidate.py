@@ -20,6 +20,7 @@ from distsess.engine.devices import local_device
 from distsess.engine.group import Group
 from distsess.engine.loader import Batch, Source
 from distsess.engine.measurer import Measurer
+from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Dataset, Task
 from distsess.engine.weights import load_model
 from distsess.errors import InputError
@@ -93,7 +94,8 @@ def load(run: str | Path, task: Task | str | None = None) -> torch.nn.Module:
 
     A run of your own task needs it again, as an object or as `module:Class`.
     """
-    return open_candidate(str(run), task, device="cpu").model
+    with borrowed_generators():
+        return open_candidate(str(run), task, device="cpu").model
 
 
 def open_candidate(run: str, task: Task | str | None = None, device: str = "auto") -> LoadedRun:

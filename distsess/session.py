@@ -8,6 +8,7 @@ from dataclasses import replace
 from distsess.control.config import Config
 from distsess.control.events import Callback
 from distsess.control.result import Result
+from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Task
 from distsess.errors import ExplainedError, InputError, one_line
 from distsess.launch.choice import launcher_for
@@ -39,7 +40,7 @@ class TrainingSession:
         `fresh` sets an old run aside, `profile` writes a torch profiler trace, and `verbose`
         shows Ray's own log. Raises `InputError`, `RunError` or the task's own exception.
         """
-        with Console(self.config.tracking.every) as console:
+        with borrowed_generators(), Console(self.config.tracking.every) as console:
             prepared = prepare(self.config, self.task, self.callbacks, fresh)
             prepared = replace(prepared, job=replace(prepared.job, profile=profile))
             return run(prepared, launcher_for(prepared.job.plan.config.cluster, verbose), console)

@@ -1,5 +1,6 @@
 import csv
 import json
+import random
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import distsess as ds
+from distsess.engine.seeding import seed_generators
 from distsess.launch.in_process import InProcess
 from distsess.planning.prepare import prepare
 from distsess.session import run
@@ -258,3 +260,14 @@ def test_the_tail_of_a_reentered_epoch_is_not_summed_up(tmp_path, capsys):
     before, _, after = capsys.readouterr().err.partition("rolled back")
     assert f"Epoch {first.to_epoch} done" in before
     assert f"Epoch {first.to_epoch} done" not in after
+
+
+def test_the_callers_random_numbers_are_left_alone(tmp_path):
+    def draws(between):
+        seed_generators("the caller's")
+        between()
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    undisturbed = draws(lambda: None)
+    assert draws(lambda: train(tmp_path, stop={"max_updates": 2})) == undisturbed
+    assert draws(lambda: ds.load(tmp_path, Toy())) == undisturbed

@@ -1,6 +1,8 @@
 """The global generators of Python, NumPy and torch, treated as one."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,19 @@ def seed_generators(*key: int | str, device: torch.device | None = None) -> None
     torch.default_generator.manual_seed(seed)  # torch.manual_seed is 400 times slower
     if device and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+@contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """Puts them back afterwards, or a caller's random search would draw one value for ever."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus_in_use = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(gpus_in_use):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def generator_states() -> tuple[Any, ...]:
