@@ -28,8 +28,7 @@ class AllReduce:
     def __init__(self, measurer: Measurer, group: Group, compression: str | None) -> None:
         self._module: Any = measurer
         self._group = group
-        self.multiplier = group.size
-        """What `.grad` must be multiplied by to be the sum, since DDP averages."""
+        self._narrow = group.size > 1 and compression == "fp16"
         if group.size > 1:
             ignore = DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
             ignore(measurer, measurer.caches)  # type: ignore[no-untyped-call]
@@ -48,8 +47,14 @@ class AllReduce:
             more = self._group.size > 1 and len(rows) < len(batch.mine)
             with self._module.no_sync() if more else nullcontext():
                 loss = self._module(batch, part, rows[-1])
+                if self._narrow:  # a sum over a large batch would overflow float16
+                    loss = loss / batch.size
                 _backward(loss * 0 if batch.idle else loss)
         return [] if batch.idle else rows
+
+    def multiplier(self, batch: Batch) -> int:
+        """What `.grad` must be multiplied by to be the sum. DDP averages over the ranks."""
+        return self._group.size * (batch.size if self._narrow else 1)
 
 
 def _backward(loss: torch.Tensor) -> None:
@@ -67,8 +72,6 @@ class FixedTree:
     Floating-point addition is not associative, so a fixed order is what gives the same bits at
     any number of workers. Each rank adds the whole subtrees that it holds and broadcasts those.
     """
-
-    multiplier = 1
 
     def __init__(self, measurer: Measurer, group: Group) -> None:
         self._measurer, self._group = measurer, group
@@ -94,6 +97,9 @@ class FixedTree:
             total = tree.pop()[1].add_(total)
         self._set_gradients(total)
         return rows
+
+    def multiplier(self, batch: Batch) -> int:
+        return 1
 
     def _add_my_leaves(self, batch: Batch) -> tuple[list[Sums], list[tuple[range, torch.Tensor]]]:
         rows: list[Sums] = []

@@ -98,7 +98,7 @@ class Replica:
         rows = self._gradients.backward(batch)
         loss, count = self._whole_loss(batch, rows)
         factor = self._plan.rates.factor(batch.start) * scale
-        norm = self.stepper.step(count, self._gradients.multiplier, batch.size, factor)
+        norm = self.stepper.step(count, self._gradients.multiplier(batch), batch.size, factor)
         return rows, torch.where(count == 0, norm, norm + loss * 0)
 
     def _whole_loss(self, batch: Batch, rows: list[Sums]) -> tuple[torch.Tensor, ...]:

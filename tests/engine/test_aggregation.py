@@ -155,3 +155,23 @@ def test_compressed_gradients_stay_close(tmp_path, compression):
     losses = plain_loop(task)[0]
     assert losses_of(tmp_path) == pytest.approx(losses, rel=0.05)
     assert losses_of(tmp_path) != pytest.approx(losses, rel=1e-6)
+
+
+class Steep(ds.Task):
+    """Each sample's gradient fits float16; their sum over a rank's 32 samples does not."""
+
+    def model(self):
+        return torch.nn.Linear(1, 1, bias=False)
+
+    def dataset(self, split):
+        return torch.full((64, 1), 8192.0) if split == "train" else None
+
+    def measure(self, model, batch):
+        return {"loss": ds.Sum(model(batch).sum(), len(batch))}
+
+
+def test_fp16_compression_takes_a_large_batch(tmp_path):
+    changes = {"batch": {"size": 64}, "stop": {"max_epochs": 2}, "cluster": {"compression": "fp16"}}
+    train_on(2, tmp_path, Steep(), optimizer={"name": "sgd", "lr": 2**-13}, **changes)
+    first, second = losses_of(tmp_path)
+    assert second - first == pytest.approx(-8192)
