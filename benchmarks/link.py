@@ -1,6 +1,8 @@
-"""Gradient compression between two Ray nodes on a rate-limited link. Needs root.
+"""Gradient compression between two Ray nodes on a rate-limited link.
 
-python -m benchmarks.link [--corpus data/ptb] [--megabits 200] [--rounds 3]
+    python -m benchmarks.link [--corpus data/ptb] [--megabits 200] [--rounds 3]
+
+It builds network namespaces as the tests do, so it needs root and the `dev` extra.
 """
 
 import argparse

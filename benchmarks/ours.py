@@ -1,4 +1,4 @@
-"""distsess as a contender, through its public interface, with MLflow and checkpoints on."""
+"""distsess as a contender, through its public interface. Checkpoints are always on."""
 
 import math
 import resource
@@ -12,19 +12,20 @@ import distsess as ds
 from benchmarks import workloads as w
 
 ADAGRAD = {"name": "adagrad", "lr": w.RATE, "clip_norm": w.NORM_LIMIT}
+EACH_UPDATE = {"enabled": False, "every": "1 updates"}
 
 
 class OwnLstm(ds.Task):
     """The peers' model, unchanged, as a user's own task."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, **files: str) -> None:
+        self.files = files
 
     def model(self) -> torch.nn.Module:
         return w.PlainLstm()
 
     def dataset(self, split: str) -> Any:
-        return w.pieces(self.path) if split == "train" else None
+        return w.pieces(self.files[split]) if split in self.files else None
 
     def collate(self, samples: Any) -> Any:
         return w.padded(samples)
@@ -62,8 +63,8 @@ class Timer:
 
 def _train(task: Any, callback: Any, updates: int, **sections: Any) -> None:
     own = task if isinstance(task, ds.Task) else None
-    sections = {"batch": {"size": w.BATCH}, "task": None if own else task} | sections
-    config = ds.Config(run_dir="run", stop={"max_updates": updates}, **sections)
+    usual = {"run_dir": "run", "batch": {"size": w.BATCH}, "task": None if own else task}
+    config = ds.Config(stop={"max_updates": updates}, **usual | sections)
     ds.TrainingSession(config, own, [callback]).train()
 
 
@@ -81,7 +82,7 @@ def lstm(
     own: bool = False,
     **more: Any,
 ) -> None:
-    task = OwnLstm(corpus) if own else _language_model(train=corpus)
+    task = (OwnLstm if own else _language_model)(train=corpus)
     more = {"cluster": {"workers": workers, "threads": threads}, "optimizer": ADAGRAD} | more
     _train(task, Timer(warm_up, updates), warm_up + updates, **more)
 
@@ -92,11 +93,11 @@ def mlp(warm_up: int, updates: int) -> None:
 
 def causal_lm(corpus: str, warm_up: int, updates: int) -> None:
     task = {"name": "causal_lm", "model": "distilbert/distilgpt2", "train": corpus}
-    sections = {"batch": {"size": 8}, "tracking": {"enabled": False}}
+    sections = {"batch": {"size": 8, "shuffle": False}, "tracking": {"enabled": False}}
     _train(task, Timer(warm_up, updates), warm_up + updates, **sections)
 
 
-def window(corpus: str, validation: str) -> None:
+def window(corpus: str, validation: str, own: bool = False) -> None:
     training = []
 
     def watch(event: ds.Event) -> None:
@@ -105,8 +106,8 @@ def window(corpus: str, validation: str) -> None:
         if isinstance(event, ds.Validated):
             w.report(seconds=event.spent.seconds - sum(training))
 
-    task = _language_model(train=corpus, validation=validation)
-    _train(task, watch, 7, optimizer=ADAGRAD, tracking={"enabled": False, "every": "1 updates"})
+    task = (OwnLstm if own else _language_model)(train=corpus, validation=validation)
+    _train(task, watch, 7, optimizer=ADAGRAD, tracking=EACH_UPDATE)
 
 
 class Heavy(ds.Task):
@@ -125,28 +126,30 @@ class Heavy(ds.Task):
         return {"loss": ds.Sum(model[1](model[0](batch[0])).square().sum(), len(batch[0]))}
 
 
-def save() -> None:
+def save(threads: int) -> None:
     """How much longer training takes, from asking for a commit until it has landed."""
+    warm, asked = 20, 120
     times: list[float] = []
+    done: list[bool] = []
 
     def watch(event: ds.Event) -> object:
         if isinstance(event, ds.Trained):
             times.append(time.perf_counter())
-            return ds.Save() if len(times) == 30 else None
-        if isinstance(event, ds.Committed) and len(times) > 30 and not done:
-            usual = (times[29] - times[9]) / 20
-            w.report(seconds=times[-1] - times[29] - usual * (len(times) - 30))
+            return ds.Save() if len(times) == asked + 1 else None
+        if isinstance(event, ds.Committed) and len(times) > asked + 1 and not done:
+            usual = (times[asked] - times[warm]) / (asked - warm)
+            w.report(seconds=times[-1] - times[asked] - usual * (len(times) - 1 - asked))
             done.append(True)
             return ds.Stop()
         return None
 
-    done: list[bool] = []
     tracking = {"enabled": False, "every": "5 updates"}
-    _train(Heavy(), watch, 3000, tracking=tracking, cluster={"threads": 1})
+    _train(Heavy(), watch, 3000, tracking=tracking, cluster={"threads": threads})
 
 
 def resume(corpus: str, updates: int) -> None:
-    """Run it twice in one folder: the second is a resume."""
+    """Run twice in one folder, it resumes. The model is tiny, so that the corpus's share shows."""
+    _train(Mlp(rows=32), lambda _: None, 1, run_dir="imports", tracking=EACH_UPDATE)
     began = time.perf_counter()
     first: list[float] = []
 
@@ -154,8 +157,9 @@ def resume(corpus: str, updates: int) -> None:
         if isinstance(event, ds.Trained):
             first.append(time.perf_counter() - began)
 
-    tracking = {"enabled": False, "every": "1 updates"}
-    _train(_language_model(train=corpus), watch, updates, optimizer=ADAGRAD, tracking=tracking)
+    tiny = {"model": {"embedding": 8, "hidden": 8}, "vocabulary": {"max_size": 100}}
+    task = _language_model(train=corpus) | tiny
+    _train(task, watch, updates, batch={"size": 1000}, tracking=EACH_UPDATE)
     w.report(seconds=first[0], megabytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
 

@@ -100,7 +100,7 @@ def _bare_rank(rank: int, corpus: str, warm_up: int, updates: int, meeting: str)
 
 
 def hugging_face(corpus: str, warm_up: int, updates: int) -> None:
-    """A line for each sample, padded by the batch, as in our `causal_lm`."""
+    """The same lines in the same batches as our `causal_lm`."""
     import transformers as hf
 
     name, watch = "distilbert/distilgpt2", w.Stopwatch(warm_up, updates)
@@ -121,7 +121,11 @@ def hugging_face(corpus: str, warm_up: int, updates: int) -> None:
                 _report_rate(watch)
 
     arguments = hf.TrainingArguments(
-        max_steps=watch.last, per_device_train_batch_size=8, disable_tqdm=True, save_strategy="no"
+        max_steps=watch.last,
+        per_device_train_batch_size=8,
+        train_sampling_strategy="sequential",
+        disable_tqdm=True,
+        save_strategy="no",
     )
     model = hf.AutoModelForCausalLM.from_pretrained(name)
     hf.Trainer(model, arguments, collate, rows, callbacks=[Watch()]).train()
@@ -129,8 +133,9 @@ def hugging_face(corpus: str, warm_up: int, updates: int) -> None:
 
 def naive_window(validation: str) -> None:
     model, data = w.PlainLstm().eval(), w.pieces(validation)
-    began = time.perf_counter()
     with torch.no_grad():
+        model(*w.padded(data[: w.BATCH]))  # ours is warm from its updates
+        began = time.perf_counter()
         for _ in range(7):
             for batch in DataLoader(data, w.BATCH, collate_fn=w.padded):
                 model(*batch, reduction="sum").item()

@@ -40,7 +40,10 @@ def train(scratch: Path, readings: int, seed: int) -> dict[str, float]:
         "--json",
     ]
     command += [f"{key}={value}" for key, value in overrides.items()]
-    result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    result = json.loads(done.stdout)
     return {
         "perplexity": result["test"]["perplexity"],
         "roll-backs": len(result["rollbacks"]),

@@ -38,6 +38,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
     two, one = {"workers": 2, "threads": 1}, {"workers": 1, "threads": 2}
     gpu = {"corpus": train, "warm_up": 200, "updates": 1000, **one}
     gpt = {"corpus": train, "warm_up": 2, "updates": 10}
+    window = {"corpus": train, "validation": str(validation)}
     return {
         "two-workers": Group(
             {
@@ -74,19 +75,24 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
         ),
         "window": Group(
             {
-                "ours": ("ours:window", {"corpus": train, "validation": str(validation)}),
+                "built-in": ("ours:window", window),
+                "own task": ("ours:window", window | {"own": True}),
                 "naive": ("peers:naive_window", {"validation": str(validation)}),
             },
-            [("ours", "naive", "seconds")],
+            [("built-in", "naive", "seconds"), ("own task", "naive", "seconds")],
         ),
         "save": Group(
-            {"ours": ("ours:save", {}), "torch.save": ("peers:blocking_save", {})},
-            [("ours", "torch.save", "seconds")],
+            {
+                "a core free": ("ours:save", {"threads": 1}),
+                "no core free": ("ours:save", {"threads": 2}),
+                "torch.save": ("peers:blocking_save", {}),
+            },
+            [("a core free", "torch.save", "seconds"), ("no core free", "torch.save", "seconds")],
         ),
         "corpus": Group(
             {
-                "tenfold": ("ours:resume", {"corpus": str(tenfold)}),
-                "single": ("ours:resume", {"corpus": train}),
+                "tenfold": ("ours:resume", {"corpus": str(tenfold), "updates": 500}),
+                "single": ("ours:resume", {"corpus": train, "updates": 50}),
             },
             [("tenfold", "single", "seconds"), ("tenfold", "single", "megabytes")],
         ),
@@ -107,24 +113,22 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
 
 
 def measure(name: str, arguments: dict[str, Any], scratch: Path) -> dict[str, float]:
-    runs = [{"updates": 2}, {"updates": 12}] if name == "ours:resume" else [{}]
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        for more in runs:
-            command = [
-                sys.executable,
-                "-m",
-                "benchmarks.contender",
-                name,
-                json.dumps(arguments | more),
-            ]
-            done = subprocess.run(
-                command,
-                cwd=folder,
-                env=os.environ | {"PYTHONPATH": path},
-                capture_output=True,
-                text=True,
-            )
+        if name == "ours:resume":  # the first run stops nine tenths into the epoch
+            run_contender(name, arguments, folder)
+            arguments = arguments | {"updates": arguments["updates"] + 5}
+        return run_contender(name, arguments, folder)
+
+
+def run_contender(name: str, arguments: dict[str, Any], folder: str) -> dict[str, float]:
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.contender", name, json.dumps(arguments)],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
     _, found, rest = done.stdout.partition("RESULT")
     if not found:
         raise SystemExit(f"{name} gave no result:\n{done.stderr}")
