@@ -1,8 +1,12 @@
 import re
+from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import distsess as ds
+from distsess.cli import demo
+from distsess.cli.app import app
 from distsess.control.config_text import parse_yaml
 from distsess.engine.optimizers import check_optimizer
 from distsess.tasks.registry import BUILT_IN, build_task
@@ -38,13 +42,50 @@ def test_configurations_in_the_docs_load(page):
             check(ds.Config(**{"run_dir": "run"} | data))
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/your-own-task.md"])
-def test_python_examples_run(name, tmp_path, monkeypatch):
+@pytest.fixture
+def run_python_of(tmp_path, monkeypatch):
+    """Runs a page's Python blocks in a folder that has the checkout's examples."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("distsess.launch.worker.open_mirror", lambda *_: None)  # tested elsewhere
-    names = {}
-    exec("\n".join(blocks(ROOT / name, "python")), names)
-    assert names["result"].state == "finished"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+
+    def run(name):
+        names = {}
+        exec("\n".join(blocks(ROOT / name, "python")), names)
+        return names
+
+    return run
+
+
+def train_briefly(config):
+    ds.TrainingSession(config.updated({"stop": {"max_updates": 1}})).train()
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/your-own-task.md"])
+def test_the_first_examples_run(name, run_python_of):
+    assert run_python_of(name)["result"].state == "finished"
+
+
+def test_the_table_examples_run(run_python_of, capsys):
+    run_python_of("docs/tables.md")
+    assert re.search(r"{'loss': 0.333\d*, 'rmse': 0.577\d*}", capsys.readouterr().out)
+
+
+def test_the_language_model_example_runs(run_python_of, monkeypatch):
+    monkeypatch.setattr(demo, "train", lambda config: None)
+    demo.demo(Path("demo"))
+    page = "docs/language-models.md"
+    train_briefly(ds.Config(**parse_yaml(blocks(ROOT / page, "yaml")[0], page)))
+    assert len(run_python_of(page)["likeliest"]) == 5
+
+
+def test_the_mlflow_example_runs(run_python_of, capsys):
+    train_briefly(ds.Config.from_yaml(ROOT / "configs/table.yaml"))
+    export = ["export", "runs/table", "exports/model", "--format", "mlflow"]
+    assert CliRunner().invoke(app, export).exit_code == 0
+    run_python_of("docs/tracking.md")
+    rows = len(Path("examples/parcels.csv").read_text().splitlines()) - 1
+    assert f"[{rows} rows x" in capsys.readouterr().out
 
 
 @each_page

@@ -197,9 +197,9 @@ class ClusterConfig(Section):
     threads: Count | Literal["auto"] = "auto"
     """Threads for each worker. `auto` shares out this machine's cores, or is 1 on a cluster."""
     max_restarts: Natural = 10
-    """How many lost workers or nodes to recover from in one `train`."""
+    """How many lost workers or nodes to recover from in one `train`. Needs Ray workers."""
     timeout: WallTime = Duration(600, "seconds")
-    """How long a worker may be stuck before the attempt is ended and restarted."""
+    """How long a Ray worker may be stuck before the attempt is ended and restarted."""
     compression: Literal["fp16", "bf16"] | None = None
     """Send gradients at half precision."""
 
