@@ -18,14 +18,14 @@ EACH_UPDATE = {"enabled": False, "every": "1 updates"}
 class OwnLstm(ds.Task):
     """The peers' model, unchanged, as a user's own task."""
 
-    def __init__(self, **files: str) -> None:
-        self.files = files
+    def __init__(self, **paths: str) -> None:
+        self.paths = paths
 
     def model(self) -> torch.nn.Module:
         return w.PlainLstm()
 
     def dataset(self, split: str) -> Any:
-        return w.pieces(self.files[split]) if split in self.files else None
+        return w.pieces(self.paths[split]) if split in self.paths else None
 
     def collate(self, samples: Any) -> Any:
         return w.padded(samples)
