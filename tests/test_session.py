@@ -271,3 +271,10 @@ def test_the_callers_random_numbers_are_left_alone(tmp_path):
     undisturbed = draws(lambda: None)
     assert draws(lambda: train(tmp_path, stop={"max_updates": 2})) == undisturbed
     assert draws(lambda: ds.load(tmp_path, Toy())) == undisturbed
+
+
+@pytest.mark.parametrize(("name", "value"), [("model", torch.nn.ReLU()), ("files", ["a.txt"])])
+def test_an_attribute_that_hides_a_method_is_named(tmp_path, name, value):
+    setattr(task := Toy(), name, value)
+    with pytest.raises(ds.InputError, match=rf"Toy\.{name} is a .* another name"):
+        train(tmp_path, task)

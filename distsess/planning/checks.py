@@ -1,6 +1,8 @@
-"""What can only be checked once the sizes of the data are known."""
+"""What the configuration alone cannot show: faults in the task, and in the sizes of its data."""
 
 import logging
+
+import torch
 
 from distsess.control.durations import Duration
 from distsess.control.plan import Plan
@@ -9,9 +11,21 @@ from distsess.control.state import State
 from distsess.control.timeline import Progress
 from distsess.control.windows import next_window
 from distsess.engine.cut import count_parts
+from distsess.engine.task import Task
 from distsess.errors import InputError
 
 logger = logging.getLogger("distsess")
+
+
+def check_methods(task: Task) -> None:
+    """`self.model = ...` is a habit from other trainers, and here it hides a method."""
+    for name in (name for name, value in vars(Task).items() if callable(value)):
+        value = getattr(task, name)
+        if not callable(value) or isinstance(value, torch.nn.Module):
+            raise InputError(
+                f"task: {type(task).__name__}.{name} is a {type(value).__name__}, which hides the "
+                f"method Task.{name}(). Give that attribute another name."
+            )
 
 
 def check_sizes(plan: Plan) -> None:

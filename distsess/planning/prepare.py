@@ -55,6 +55,7 @@ def prepare(
 ) -> Prepared:
     config = resolve.with_environment(config)
     task, config = _task_of(config, task)
+    checks.check_methods(task)
     statistic = _statistic_of(config)
     callbacks = [*map(_build_callback, config.callbacks), *callbacks]
     folder = Folder(config.run_dir)
