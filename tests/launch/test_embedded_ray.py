@@ -1,4 +1,5 @@
 import ipaddress
+import json
 import re
 import subprocess
 import sys
@@ -49,21 +50,37 @@ def test_it_stays_on_loopback_behind_a_token_and_dies_with_its_driver(tmp_path):
     assert list(home.iterdir()) == []
 
 
-def test_a_whole_run_calls_nothing_outside_and_leaves_nothing_behind(tmp_path):
-    """Traced inside a network namespace, so that even a failure here would send nothing."""
-    isolated = [program("unshare"), "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    if subprocess.run([*isolated, "true"], check=False, capture_output=True).returncode:
+@pytest.fixture
+def isolated():
+    """A prefix that runs a command with only a loopback, and leaves the kernel's counts in a file.
+
+    Every attempt to leave is then a count of "no route", and a name lookup is that or a datagram.
+    """
+    if subprocess.run([program("unshare"), "--net", "true"], capture_output=True).returncode:
         pytest.skip("needs root, for a network namespace")
-    trace, mark = tmp_path / "trace", uuid.uuid4().hex
-    tracer = [program("strace"), "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", trace]
+    script = f'ip link set lo up && "$@" && {program("nstat")} -asjz > counts.json'
+    return ["unshare", "--net", "sh", "-c", script, "-"]
+
+
+def attempts_to_leave(folder):
+    counts = json.loads((folder / "counts.json").read_text())["kernel"]
+    return sum(n for name, n in counts.items() if re.search("OutNoRoutes|OutDatagrams", name))
+
+
+def test_an_attempt_to_leave_the_machine_is_counted(tmp_path, isolated):
+    code = "import socket; socket.socket().connect_ex(('192.0.2.1', 80))"
+    subprocess.run([*isolated, sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert attempts_to_leave(tmp_path) == 1
+
+
+def test_a_whole_run_calls_nothing_outside_and_leaves_nothing_behind(tmp_path, isolated):
+    mark = uuid.uuid4().hex
     config = write_config(tmp_path, tracking={"enabled": True}, **TWO)
     result, messages = distsess(
-        "train", config, "--json", prefix=isolated + tracer, env={"MARK": mark}, cwd=tmp_path
+        "train", config, "--json", prefix=isolated, env={"MARK": mark}, cwd=tmp_path
     )
     assert result["weights_sha256"] == train_on(2, tmp_path / "plain").weights_sha256
-    calls = re.findall(r'port=htons\((\d+)\).*?"([\d.:a-f]+)"', trace.read_text())
-    assert len(calls) > 10
-    assert [call for call in calls if call[0] == "53" or not is_loopback(call[1])] == []
+    assert attempts_to_leave(tmp_path) == 0
     assert not re.search(r"INFO|pid=|Warning", messages)
     marked = (p for p in psutil.process_iter(["environ"]) if mark in str(p.info["environ"]))
     assert alive(marked) == []
