@@ -8,7 +8,7 @@ task:
   validation: data/ptb/ptb.valid.txt
   test: data/ptb/ptb.test.txt
   sequence_length: null
-  model: {type: lstm, embedding: 256, hidden: 416, dropout: 0.2, tie_weights: true}
+  model: {type: lstm, embedding: 256, hidden: 416, dropout: 0.25, tie_weights: true}
 batch:
   size: 32
 optimizer:
@@ -22,6 +22,6 @@ validation:
   patience: null
 stop:
   rule: epoch-count
-  max_epochs: 8
+  max_epochs: 10
 cluster:
   workers: 2
