@@ -62,9 +62,13 @@ def isolated():
     return ["unshare", "--net", "sh", "-c", script, "-"]
 
 
-def attempts_to_leave(folder):
+def counted(folder, pattern):
     counts = json.loads((folder / "counts.json").read_text())["kernel"]
-    return sum(n for name, n in counts.items() if re.search("OutNoRoutes|OutDatagrams", name))
+    return sum(n for name, n in counts.items() if re.search(pattern, name))
+
+
+def attempts_to_leave(folder):
+    return counted(folder, "OutNoRoutes|OutDatagrams")
 
 
 def test_an_attempt_to_leave_the_machine_is_counted(tmp_path, isolated):
@@ -80,6 +84,7 @@ def test_a_whole_run_calls_nothing_outside_and_leaves_nothing_behind(tmp_path, i
         "train", config, "--json", prefix=isolated, env={"MARK": mark}, cwd=tmp_path
     )
     assert result["weights_sha256"] == train_on(2, tmp_path / "plain").weights_sha256
+    assert counted(tmp_path, "TcpActiveOpens") > 10
     assert attempts_to_leave(tmp_path) == 0
     assert not re.search(r"INFO|pid=|Warning", messages)
     marked = (p for p in psutil.process_iter(["environ"]) if mark in str(p.info["environ"]))
