@@ -21,7 +21,7 @@ from distsess.engine.loader import Batch, Epoch, Source, TrainingBatches
 from distsess.engine.measurer import Measurer, on_host
 from distsess.engine.stepper import Stepper
 from distsess.engine.task import Dataset, Task
-from distsess.engine.weights import captured, load_model, unpacked
+from distsess.engine.weights import Capturer, load_model, unpacked
 
 
 class Replica:
@@ -37,6 +37,7 @@ class Replica:
         self.measurer = Measurer(task, config, plan.seed, device)
         self.model = self.measurer.model
         self.stepper = Stepper(task, self.model, config.optimizer)
+        self._capturer = Capturer()
         self._gradients = (
             FixedTree(self.measurer, group)
             if config.reproducible
@@ -131,7 +132,8 @@ class Replica:
             broken = [buffer.isnan().any() for buffer in self.measurer.stored_buffers()]
         if not all(total.isfinite() for total in sums) or any(broken):
             return None
-        return captured({"model": self.model.state_dict(), "optimizer": self.stepper.state_dict()})
+        state = {"model": self.model.state_dict(), "optimizer": self.stepper.state_dict()}
+        return self._capturer.capture(state)
 
     def restore(self, weights: Weights) -> None:
         load_model(self.model, weights)

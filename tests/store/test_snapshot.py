@@ -8,7 +8,7 @@ import torch
 
 import distsess as ds
 from distsess.control.timeline import Progress
-from distsess.engine.weights import captured, unpacked
+from distsess.engine.weights import Capturer, unpacked
 from distsess.store import manifest
 from distsess.store.record import read_run
 from distsess.store.snapshot import Snapshot, read_snapshot, write_snapshot
@@ -28,12 +28,29 @@ def test_any_state_comes_back_exactly(tmp_path):
         "eight": torch.ones(2).to(torch.float8_e4m3fn),
         "extra": {3: (None, 2**100, "x\0y"), "$array": [torch.tensor(1j)]},
     }
-    write_snapshot(tmp_path / "s", Snapshot(captured({"model": state}), Progress(), {}, {"é": 1}))
+    weights = Capturer().capture({"model": state})
+    write_snapshot(tmp_path / "s", Snapshot(weights, Progress(), {}, {"é": 1}))
     snapshot = read_snapshot(tmp_path / "s", parts=("model",))
     assert repr(unpacked(snapshot.weights, "model")) == repr(state)
     assert torch.equal(unpacked(snapshot.weights, "model")["tied"], tied)
     assert snapshot.assets == {"é": 1}
     assert (tmp_path / "s").stat().st_size < 1.5 * tied.nbytes
+
+
+def test_a_copy_takes_the_memory_of_the_last_only_once_nothing_shares_that():
+    capturer = Capturer()
+
+    def copy_of(value):
+        return unpacked(capturer.capture({"model": torch.full((4, 5), value)}), "model")
+
+    first = copy_of(1.0)
+    address, row = first.data_ptr(), first[2]
+    del first
+    second = copy_of(2.0)
+    assert (row.tolist(), second[2].tolist()) == ([1.0] * 5, [2.0] * 5)
+    del row
+    squatter = torch.empty(4, 5)  # would take the address, had it gone back to malloc
+    assert copy_of(3.0).data_ptr() == address != squatter.data_ptr()
 
 
 def test_plain_h5py_reads_the_weights_and_they_give_the_hash(tmp_path):

@@ -1,0 +1,39 @@
+"""Large blocks of host memory that are used again and again."""
+
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+_CACHE_LINE = 64
+
+
+class Block:
+    """malloc returns big blocks to the system, and faulting one in costs more than filling it.
+
+    Every array and tensor that shares a loan keeps it alive, so the block knows when it is free.
+    While it is out, a borrower gets new memory.
+    """
+
+    def __init__(self, headroom: float = 0.0) -> None:
+        self._headroom = headroom
+        self._memory = _aligned(0)
+        self._loan: Callable[[], object] = lambda: None
+
+    def lend(self, size: int) -> NDArray[np.uint8]:
+        """`size` uninitialised bytes that start on a cache line."""
+        if self._loan() is not None:
+            return _aligned(size)
+        if size > len(self._memory):
+            self._memory = _aligned(size + int(size * self._headroom))
+        # A view of a plain slice would refer to the block, and let the loan die.
+        loan = np.frombuffer(self._memory.data, np.uint8, size)
+        self._loan = weakref.ref(loan)
+        return loan
+
+
+def _aligned(size: int) -> NDArray[np.uint8]:
+    memory = np.empty(size + _CACHE_LINE, np.uint8)  # NumPy asks for huge pages; torch does not
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size]
