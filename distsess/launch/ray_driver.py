@@ -25,6 +25,15 @@ _TUNING = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+# An embedded Ray has no dashboard, and gathering for one would take CPU time from the workers.
+_UNWATCHED = {
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_metrics_report_interval_ms": "600000",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # looks for new logs less often
+}
 
 
 def main() -> None:
@@ -64,13 +73,13 @@ def _set_environment(request: Request) -> None:
     # A head asks the cloud metadata addresses where it runs, unless this file is in its home.
     Path(request.scratch, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(
+        _UNWATCHED,
         PYTHONUSERBASE=site.getuserbase(),
         HOME=request.scratch,
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this binds everything to loopback
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
-        RAY_TRAIN_METRICS_ENABLED="0",
         RAY_worker_niceness="0",  # at Ray's 15, any other busy program starves the workers
     )
     for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_AUTH_TOKEN_PATH"):
