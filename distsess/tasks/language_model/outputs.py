@@ -12,6 +12,8 @@ from distsess.tasks.language_model.workspace import Workspace
 
 # Without gradients, logits are made this many at a time: about a CPU's last cache.
 _LOGITS_AT_ONCE = {"cpu": 2**22, "gpu": 2**27}
+# float32 reaches 2 ** ±126, which leaves room for the backward pass's products.
+_SAFE_BITS = 50
 _WORKSPACE = Workspace()
 
 
@@ -51,14 +53,20 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         targets = targets[:, None]
         # In bits, because exp2 takes half the time of exp.
-        logits = _logits(features / math.log(2), weight, bias / math.log(2))
-        logits -= logits.amax(1, keepdim=True)
-        chosen = logits.gather(1, targets)
-        errors = logits.exp2_()
-        totals = errors.sum(1, keepdim=True)
+        layer = features / math.log(2), weight, bias / math.log(2)
+        # Shifting each row by its largest takes two more passes, and ordinary logits do without.
+        # Finding that out would stall a GPU.
+        for shift in (not features.is_cpu, True):
+            errors = _logits(*layer)
+            if shift:
+                errors -= errors.amax(1, keepdim=True)
+            chosen = errors.gather(1, targets)
+            totals = errors.exp2_().sum(1, keepdim=True)
+            if shift or (totals.log2().abs() < _SAFE_BITS).all():
+                break
         errors.scatter_(1, targets, errors.gather(1, targets) - totals)
         ctx.save_for_backward(features, weight, errors, totals)
-        return (totals.log() - chosen * math.log(2)).squeeze(1)
+        return (totals.log2() - chosen).clamp(min=0).squeeze(1) * math.log(2)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

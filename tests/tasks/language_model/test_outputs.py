@@ -37,6 +37,16 @@ def test_the_fused_loss_is_the_plain_one(device, rows, dtype, scale, tolerance):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("offset", [-200, -90, -37, -30, 0, 30, 37, 84, 200])
+def test_logits_that_all_lie_far_from_zero_lose_nothing(offset):
+    layer, features, targets = problem(torch.float32)
+    layer.bias.data += offset
+    found = with_gradients(layer.losses(features, targets), layer, features)
+    layer, features = layer.double(), features.double()
+    expected = with_gradients(plain(layer, features, targets), layer, features)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
 def test_several_forwards_may_come_before_several_backwards():
     layer, features, targets = problem(torch.float64)
     gradients = []
