@@ -128,23 +128,28 @@ class Heavy(ds.Task):
 
 def save(threads: int) -> None:
     """How much longer training takes, from asking for a commit until it has landed."""
-    warm, asked = 20, 120
+    calm = 60  # legs of five updates between commits, which give the usual pace
     times: list[float] = []
-    done: list[bool] = []
+    held: list[float] = []
+    paused = [0.0]
 
     def watch(event: ds.Event) -> object:
         if isinstance(event, ds.Trained):
+            paused[-1] += event.seconds.get("saving", 0.0)
             times.append(time.perf_counter())
-            return ds.Save() if len(times) == asked + 1 else None
-        if isinstance(event, ds.Committed) and len(times) > asked + 1 and not done:
-            usual = (times[asked] - times[warm]) / (asked - warm)
-            w.report(seconds=times[-1] - times[asked] - usual * (len(times) - 1 - asked))
-            done.append(True)
-            return ds.Stop()
+            return ds.Save() if len(times) == calm else None
+        if isinstance(event, ds.Committed) and len(times) > calm and len(held) < w.SAVES:
+            usual = (times[calm - 1] - times[9]) / (calm - 10)
+            held.append(times[-1] - times[calm - 1] - usual * (len(times) - calm))
+            times.clear()
+            if len(held) == w.SAVES:
+                w.report_saves(held, paused)
+                return ds.Stop()
+            paused.append(0.0)
         return None
 
     tracking = {"enabled": False, "every": "5 updates"}
-    _train(Heavy(), watch, 3000, tracking=tracking, cluster={"threads": threads})
+    _train(Heavy(), watch, 30_000, tracking=tracking, cluster={"threads": threads})
 
 
 def resume(corpus: str, updates: int) -> None:

@@ -1,6 +1,5 @@
 """The other contenders, each as its own tutorial advises, with progress bars off."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -145,14 +144,18 @@ def naive_window(validation: str) -> None:
 def blocking_save() -> None:
     """With no fsync, rename or checksum, all of which ours does."""
     state = {str(index): torch.rand(1_250_000) for index in range(100)}
-    began = time.perf_counter()
-    torch.save(state, "state.pt")
-    w.report(seconds=time.perf_counter() - began)
+    held = []
+    for number in range(w.SAVES):
+        began = time.perf_counter()
+        torch.save(state, f"state{number}.pt")
+        held.append(time.perf_counter() - began)
+        Path(f"state{number - 1}.pt").unlink(missing_ok=True)
+    w.report_saves(held, paused=held)
 
 
-def matrix_product() -> None:
+def matrix_product(threads: int) -> None:
     """In tokens a second that this arithmetic rate would give."""
-    torch.set_num_threads(os.cpu_count() or 1)
+    torch.set_num_threads(threads)
     a, b, out = (torch.rand(2048, 2048) for _ in range(3))
     torch.mm(a, b, out=out)
     began = time.perf_counter()

@@ -48,7 +48,8 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
                 "own task": ("ours:lstm", ours | two | {"own": True, "warm_up": 40}),
                 "bare DDP": ("peers:bare_lstm", peer),
                 "one thread": ("ours:lstm", ours | one | {"threads": 1, "warm_up": 30}),
-                "matrix product": ("peers:matrix_product", {}),
+                "matrix product": ("peers:matrix_product", {"threads": 2}),
+                "its one thread": ("peers:matrix_product", {"threads": 1}),
             },
             [
                 ("built-in", "lightning", "rate"),
@@ -57,14 +58,21 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
                 ("own task", "bare DDP", "rate"),
                 ("built-in", "one thread", "rate"),
                 ("built-in", "matrix product", "rate"),
+                ("matrix product", "its one thread", "rate"),
             ],
         ),
         "one-worker": Group(
             {
                 "built-in": ("ours:lstm", ours | one),
                 "lightning": ("peers:lightning_lstm", peer | one),
+                "own task": ("ours:lstm", ours | one | {"own": True, "warm_up": 40}),
+                "matrix product": ("peers:matrix_product", {"threads": 2}),
             },
-            [("built-in", "lightning", "rate")],
+            [
+                ("built-in", "lightning", "rate"),
+                ("own task", "lightning", "rate"),
+                ("built-in", "matrix product", "rate"),
+            ],
         ),
         "mlp": Group(
             {
@@ -87,7 +95,11 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
                 "no core free": ("ours:save", {"threads": 2}),
                 "torch.save": ("peers:blocking_save", {}),
             },
-            [("a core free", "torch.save", "seconds"), ("no core free", "torch.save", "seconds")],
+            [
+                (cores, "torch.save", which)
+                for cores in ("a core free", "no core free")
+                for which in ("first", "later", "pause")
+            ],
         ),
         "corpus": Group(
             {

@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from statistics import mean
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.utils.data import TensorDataset
 BATCH, LENGTH, RATE, NORM_LIMIT = 32, 25, 0.1, 5.0
 EMBEDDING, HIDDEN, WORDS = 100, 256, 10_001
 PADDING = -100
+SAVES = 6
 FLOPS_PER_TOKEN = 6 * (4 * HIDDEN * (EMBEDDING + HIDDEN) + HIDDEN * WORDS)
 
 
@@ -56,6 +58,11 @@ def tiny_rows(count: int, seed: int = 0) -> TensorDataset:
 def report(**figures: float) -> None:
     """How a contender's process hands its result to the harness."""
     print("RESULT", json.dumps(figures), flush=True)
+
+
+def report_saves(held: list[float], paused: list[float]) -> None:
+    """`held` is the pause and whatever the updates beside the write lose."""
+    report(first=held[0], later=mean(held[1:]), pause=mean(paused[1:]))
 
 
 class Stopwatch:
