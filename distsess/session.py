@@ -17,10 +17,12 @@ from distsess.launch.job import Launcher
 from distsess.launch.mirroring import catch_up
 from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import Prepared, prepare
+from distsess.store.aside import set_aside
 from distsess.store.lease import Lease, refuse_if_held
 from distsess.store.manifest import Stamp, encode_manifest, list_commits
-from distsess.store.record import read_run, read_tracking, set_aside
+from distsess.store.record import read_run
 from distsess.store.recovery import recover
+from distsess.store.tracking_note import read_tracking
 from distsess.tracking.console import Console
 
 logger = logging.getLogger("distsess")

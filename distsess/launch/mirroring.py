@@ -7,7 +7,8 @@ from pathlib import Path
 from distsess.control.events import Event, Finished
 from distsess.launch.job import Job
 from distsess.store.folder import Folder
-from distsess.store.record import RunRecord, read_tracking, write_tracking
+from distsess.store.record import RunRecord
+from distsess.store.tracking_note import read_tracking, write_tracking
 from distsess.tracking.mirror import BRIEF_WAIT, LONGEST_WAIT, Mirror
 
 

@@ -22,10 +22,12 @@ from distsess.control.events import Event
 from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.group import join_group, use_interface_of
 from distsess.errors import RunError
+from distsess.launch.cores import local_threads
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.job import Job
 from distsess.launch.messages import deliver
-from distsess.launch.remote import RemoteHost, local_threads, pack, unpack
+from distsess.launch.packing import pack, unpack
+from distsess.launch.remote import RemoteHost
 from distsess.launch.worker import work
 
 

@@ -9,10 +9,10 @@ import ray
 from ray._private.state import state as cluster_state
 
 from distsess.errors import InputError
-from distsess.launch.ray_request import Request
+from distsess.launch.ray_request import RayRequest
 
 
-def connect(request: Request) -> dict[str, float]:
+def connect(request: RayRequest) -> dict[str, float]:
     """Returns the resources of one worker."""
     if request.address:
         return _join(request, request.address)
@@ -29,7 +29,7 @@ def connect(request: Request) -> dict[str, float]:
     return {"CPU": 1, "GPU": 1 / math.ceil(request.most / gpus) if gpus else 0}
 
 
-def _join(request: Request, address: str) -> dict[str, float]:
+def _join(request: RayRequest, address: str) -> dict[str, float]:
     _knock(address)
     try:
         ray.init(address=address, log_to_driver=request.verbose)

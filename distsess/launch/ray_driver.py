@@ -14,7 +14,7 @@ from typing import Any
 
 from distsess.errors import ExplainedError, RunError
 from distsess.launch.messages import Ended
-from distsess.launch.ray_request import Request
+from distsess.launch.ray_request import RayRequest
 from distsess.launch.reaping import kill_descendants
 
 _TUNING = {
@@ -38,7 +38,7 @@ _UNWATCHED = {
 
 def main() -> None:
     link = Connection(int(sys.argv[1]))
-    request: Request = link.recv()
+    request: RayRequest = link.recv()
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(link, inbox, request), daemon=True).start()
     home = os.environ.get("HOME")
@@ -53,7 +53,7 @@ def main() -> None:
         threading.Event().wait()  # the session ends this process and those below it
 
 
-def _listen(link: Connection, inbox: queue.SimpleQueue[Any], request: Request) -> None:
+def _listen(link: Connection, inbox: queue.SimpleQueue[Any], request: RayRequest) -> None:
     with suppress(EOFError, OSError):
         while True:
             inbox.put(link.recv())
@@ -62,7 +62,7 @@ def _listen(link: Connection, inbox: queue.SimpleQueue[Any], request: Request) -
     os._exit(1)
 
 
-def _set_environment(request: Request) -> None:
+def _set_environment(request: RayRequest) -> None:
     for name, value in _TUNING.items():
         os.environ.setdefault(name, value)
     if request.fewest != request.most:

@@ -27,7 +27,7 @@ _NEVER_SHIPPED = [".env*", "*.env"]  # on top of Ray's own list; they are where 
 
 
 @dataclass
-class Job:
+class SubmittedJob:
     client: JobSubmissionClient
     id: str
     characters_shown: int = 0
@@ -69,7 +69,9 @@ class Job:
             ) from None
 
 
-def submit(address: str, name: str, entrypoint: str, environment: Mapping[str, str]) -> Job:
+def submit(
+    address: str, name: str, entrypoint: str, environment: Mapping[str, str]
+) -> SubmittedJob:
     url = _dashboard_url(address)
     _check_size(Path.cwd())
     _check_that_ray_answers(url)
@@ -95,7 +97,7 @@ def submit(address: str, name: str, entrypoint: str, environment: Mapping[str, s
         ) from None
     except (OSError, RuntimeError) as error:
         raise RunError(f"{url} did not take the job: {error}") from None
-    return Job(client, job_id)
+    return SubmittedJob(client, job_id)
 
 
 def _dashboard_url(address: str) -> str:

@@ -23,12 +23,13 @@ from distsess.control.config import ClusterConfig
 from distsess.control.events import Event, Started
 from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
+from distsess.launch.cores import local_cores, local_threads
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.job import Job
 from distsess.launch.messages import Lost, deliver
-from distsess.launch.ray_request import Request
+from distsess.launch.packing import pack
+from distsess.launch.ray_request import RayRequest
 from distsess.launch.reaping import kill_descendants
-from distsess.launch.remote import local_cores, local_threads, pack
 
 logger = logging.getLogger("distsess")
 CONNECT_SECONDS = 30
@@ -112,7 +113,7 @@ class RayLauncher:
             )
         joined_threads = 1 if cluster.threads == "auto" else cluster.threads
         self._link.send(
-            Request(
+            RayRequest(
                 address=cluster.address,
                 fewest=cluster.fewest,
                 most=cluster.most,

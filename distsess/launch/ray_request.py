@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Request:
+class RayRequest:
     address: str | None
     fewest: int
     most: int

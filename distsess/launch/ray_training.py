@@ -21,13 +21,13 @@ from distsess.launch.messages import Lost
 from distsess.launch.ray_cluster import connect
 from distsess.launch.ray_elastic import NodeWatch
 from distsess.launch.ray_relay import Relay
-from distsess.launch.ray_request import Placement, Request
+from distsess.launch.ray_request import Placement, RayRequest
 
 _GROWTH_CHECK_SECONDS = 5.0
 
 
 def train(
-    request: Request, home: str | None, link: Connection, inbox: queue.SimpleQueue[Any]
+    request: RayRequest, home: str | None, link: Connection, inbox: queue.SimpleQueue[Any]
 ) -> None:
     resources = connect(request)
     # Stopping a Ray job signals each of its processes, and this one must outlive the save.

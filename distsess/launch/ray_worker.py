@@ -18,8 +18,9 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2._internal.execution.context import get_train_context
 
 from distsess.engine.group import Group, join_group, use_interface_of
+from distsess.launch.packing import unpack
 from distsess.launch.ray_request import Placement
-from distsess.launch.remote import RemoteHost, unpack
+from distsess.launch.remote import RemoteHost
 from distsess.launch.worker import work
 
 

@@ -1,62 +1,17 @@
-"""A worker in a process of its own: how its job gets there, and how it reports back."""
+"""How a worker in a process of its own reports back."""
 
 import faulthandler
 import io
 import logging
-import os
-import pickle
-import socket
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from pathlib import Path
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, Literal
 
-import cloudpickle
-import psutil
-
-from distsess.control.config import ClusterConfig
 from distsess.control.events import Event
 from distsess.engine.group import is_lost_peer
-from distsess.errors import ExplainedError, InputError, RunError, users_traceback
-from distsess.launch.job import Job
+from distsess.errors import ExplainedError, RunError, users_traceback
 from distsess.launch.messages import Ended, Notice, Printed
 from distsess.redaction import redact
-
-
-def pack(job: Job) -> bytes:
-    try:
-        return pickle.dumps((str(Path.cwd()), sys.path, cloudpickle.dumps(job)))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"the task and callbacks must be picklable to reach other workers: {error}. "
-            "Open files and connections inside their methods, not in __init__."
-        ) from None
-
-
-def unpack(packed: bytes) -> Job:
-    """Relative paths and the user's modules then mean here what they meant in the driver."""
-    folder, paths, pickled = pickle.loads(packed)
-    with suppress(OSError):
-        os.chdir(folder)
-    sys.path += [path for path in (folder, *paths) if path not in sys.path]
-    try:
-        return cloudpickle.loads(pickled)  # type: ignore[no-any-return]
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"the worker on {socket.gethostname()} cannot import {error.name!r}. Install it on "
-            "every node, or use `distsess submit`, which ships the current folder."
-        ) from None
-
-
-def local_threads(cluster: ClusterConfig) -> int:
-    """For each of several workers on this machine."""
-    return max(1, local_cores() // cluster.most) if cluster.threads == "auto" else cluster.threads
-
-
-def local_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
 
 
 class RemoteHost:

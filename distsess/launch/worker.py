@@ -25,8 +25,9 @@ from distsess.launch.mirroring import open_mirror
 from distsess.launch.profiler import Profiler
 from distsess.leader import Host, Leader
 from distsess.store.folder import Folder
+from distsess.store.history import HISTORY_TABLE
 from distsess.store.lease import Attempt, prove_access
-from distsess.store.record import HISTORY_TABLE, candidate_file, result_of
+from distsess.store.record import candidate_file, result_of
 from distsess.store.recovery import recover
 from distsess.store.snapshot import read_snapshot
 from distsess.store.writer import Writer

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from distsess.control.events import EpochEnded, Event, RolledBack, Started, Trained, Validated
 from distsess.control.result import Spent
 
+HISTORY_TABLE = "history.csv"
 RECORDED = (Started, Trained, Validated, RolledBack, EpochEnded)
 
 

@@ -1,10 +1,8 @@
-"""A run folder as readers see it, and the files in it that are not part of any commit."""
+"""A run folder as readers see it."""
 
-import json
 import logging
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +10,12 @@ from typing import Any
 from distsess.control.events import Event
 from distsess.control.result import Candidate, Result, RunState, Tracking
 from distsess.errors import InputError
-from distsess.redaction import redact
-from distsess.store.folder import Folder, StorageError
+from distsess.store.folder import Folder
 from distsess.store.history import decode_events
 from distsess.store.lease import read_holder
-from distsess.store.manifest import DamageError, Manifest, Stamp
+from distsess.store.manifest import DamageError, Manifest
 from distsess.store.recovery import read_history, recover, verified
-
-_TRACKING = "tracking.json"
-HISTORY_TABLE = "history.csv"
+from distsess.store.tracking_note import read_tracking
 
 
 @dataclass(frozen=True)
@@ -99,34 +94,3 @@ def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str 
         weights_sha256=current.weights_sha256 if current else None,
         tracking=tracking,
     )
-
-
-def read_tracking(folder: Folder, run_id: str) -> dict[str, Any] | None:
-    with suppress(ValueError, StorageError):
-        note: dict[str, Any] = json.loads(folder.read(_TRACKING) or b"")
-        return note if note.get("run_id") == run_id else None
-    return None
-
-
-def write_tracking(
-    folder: Folder, run_id: str, uri: str, mlflow_run_id: str | None, complete: bool
-) -> None:
-    note = {"run_id": run_id, "uri": redact(uri), "mlflow_run_id": mlflow_run_id}
-    with suppress(StorageError):  # MLflow finds the run by its tag; this only saves asking
-        folder.write(_TRACKING, json.dumps({**note, "complete": complete}).encode())
-
-
-def set_aside(folder: Folder) -> str | None:
-    """Moves a run into `old/TIME/` within its folder, and returns where."""
-    parts = ("commits", "snapshots", "history")
-    names = [name for part in parts for name in folder.names(part) if Stamp.of(name)]
-    if not names:
-        return None
-    names += [name for name in (_TRACKING, HISTORY_TABLE) if folder.read(name) is not None]
-    target = stem = time.strftime("old/%Y%m%d-%H%M%S")
-    copies = 1
-    while folder.names(target):
-        target = f"{stem}-{(copies := copies + 1)}"
-    for name in names:
-        folder.move(name, f"{target}/{name}")
-    return folder.display(target)
