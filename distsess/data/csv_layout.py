@@ -20,7 +20,7 @@ _NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     delimiter: str
     names: list[str]
     """One for each column. It is empty for a column to leave out."""
@@ -47,7 +47,7 @@ def records(lines: Iterable[str], delimiter: str, path: str, above: int = 0) -> 
         raise InputError(f"{path}, line {line}: {problem}") from None
 
 
-def find_layout(source: Source) -> Layout:
+def find_layout(source: Source) -> CsvLayout:
     delimiter, rows = max(
         ((mark, _sample(source, mark)) for mark in source.delimiter or "\t;,|"),
         key=lambda trial: _regularity(trial[1]),
@@ -63,7 +63,7 @@ def find_layout(source: Source) -> Layout:
     line, top = rows[0]
     hint = "No delimiter was found; set reader.delimiter if there is one.\n" if width == 1 else ""
     if isinstance(source.header, list):
-        return Layout(delimiter, source.header, line - 1, hint)
+        return CsvLayout(delimiter, source.header, line - 1, hint)
     if _is_header(top, rows[1:], source) if source.header is None else source.header:
         names = [" ".join(cell.split()) for cell in top]
         for name, count in Counter(filter(None, names)).items():
@@ -75,14 +75,16 @@ def find_layout(source: Source) -> Layout:
         hint += (
             f"Line {line} is read as the header; if not, set reader.header or reader.skip_lines."
         )
-        return Layout(delimiter, names, line + "".join(top).count("\n"), hint)
+        return CsvLayout(delimiter, names, line + "".join(top).count("\n"), hint)
     while len(top) > 1 and not any("".join(cells[len(top) - 1 :]).strip() for _, cells in rows):
         top = top[:-1]  # every line ends in a delimiter
     hint += (
         f"Line {line} is read as data, so the columns are named 1 to {len(top)}. Use those numbers,"
         " list the names in reader.header, or set it to true if this line is the header."
     )
-    return Layout(delimiter, [str(i + 1) for i in range(len(top))], line - 1, hint, numbered=True)
+    return CsvLayout(
+        delimiter, [str(i + 1) for i in range(len(top))], line - 1, hint, numbered=True
+    )
 
 
 def _sample(source: Source, delimiter: str) -> list[Record]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distsess.data.cells import matches
-from distsess.data.csv_layout import Layout, find_layout, records
+from distsess.data.csv_layout import CsvLayout, find_layout, records
 from distsess.data.source import Source
 from distsess.data.streams import CHUNK_VALUES, Chunk, Stream, first
 from distsess.errors import InputError
@@ -40,7 +40,7 @@ def _column(cells: pa.Array, index: int, width: int) -> Stream:
     return Stream(cells.take(np.arange(index, len(cells), width)))
 
 
-def _blocks(source: Source, layout: Layout) -> Iterator[tuple[list[int], pa.Array]]:
+def _blocks(source: Source, layout: CsvLayout) -> Iterator[tuple[list[int], pa.Array]]:
     """The line of each row, and all cells row after row."""
     width = len(layout.names)
     needed = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
@@ -75,17 +75,22 @@ def _number(decimal: str) -> str:
 
 def _find_decimal(cells: pa.Array, lines: list[int], path: str, delimiter: str) -> str | None:
     """The mark that most cells prove, or None while no cell has one."""
-    point, comma = matches(cells, _number(".")), matches(cells, _number(","))
-    if lead := int(point.sum()) - int(comma.sum()):
-        return "." if lead > 0 else ","
     usual = "," if delimiter == ";" else "."
-    either = matches(cells, _EITHER)
-    if (at := first(either & matches(cells, f"[{_OTHER_MARK[usual]}]"))) is not None:
+    unusual = _OTHER_MARK[usual]
+    fits = {mark: matches(cells, _number(mark)).reshape(len(lines), -1) for mark in ".,"}
+    lead = int(fits[usual].sum()) - int(fits[unusual].sum())
+    if lead > 0:
+        return usual
+    either = matches(cells, _EITHER).reshape(len(lines), -1)
+    if lead < 0:  # that may be the doing of a column of text, such as "1,2", so each needs proof
+        either &= ~(fits[unusual] & ~fits[usual]).any(axis=0)
+    as_thousands = matches(cells, f"[{usual if lead else unusual}]")
+    if (at := first(either.ravel() & as_thousands)) is not None:
         raise InputError(
             f"{path}, line {lines[at * len(lines) // len(cells)]}: the mark in {cells[at]} may "
             "stand before decimals or thousands; set reader.decimal to '.' or ','"
         )
-    return usual if either.any() else None
+    return unusual if lead else usual if either.any() else None
 
 
 def _respelled(cells: pa.Array, decimal: str) -> pa.Array:

@@ -73,6 +73,19 @@ def test_a_mark_that_could_be_either_needs_the_option(tmp_path):
     assert read_all(path, decimal=".")["a"] == ["7", "1.234"]
 
 
+@pytest.mark.parametrize("last", ["0.123", "3.142"])
+def test_a_column_of_text_cannot_turn_anothers_decimals_into_thousands(tmp_path, last):
+    path = saved(tmp_path / "t.csv", f'tags,x\n"1,2",1.234\n"3,4",2.718\n"5,6",{last}\n')
+    with pytest.raises(InputError, match=r"line 2: the mark in 1.234 .* reader.decimal"):
+        read_all(path)
+    assert read_all(path, decimal=".")["x"] == ["1.234", "2.718", last]
+
+
+def test_a_column_with_decimal_commas_may_group_with_points(tmp_path):
+    path = saved(tmp_path / "t.tsv", "a\tb\n1.234\t1\n2,5\t2\n")
+    assert read_all(path)["a"] == ["1234", "2.5"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
