@@ -1,5 +1,6 @@
 """A run's result, opened for use."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,12 +19,13 @@ from distsess.engine.cut import cut
 from distsess.engine.datasets import checked_dataset, open_datasets
 from distsess.engine.devices import local_device
 from distsess.engine.group import Group
-from distsess.engine.loader import Batch, Source
+from distsess.engine.loader import Batch, SplitReader
 from distsess.engine.measurer import Measurer
 from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Dataset, Task
 from distsess.engine.weights import load_model
 from distsess.errors import InputError
+from distsess.redaction import HIDDEN
 from distsess.store.record import candidate_file
 from distsess.store.snapshot import read_snapshot
 from distsess.tasks.language_model.text_task import TextTask
@@ -85,8 +87,10 @@ class LoadedRun:
         config = self.config.updated({"test": {"max_samples": None}})
         timeline = Plan(config, {"test": size}).evaluation("test")
         order, micro_size = Order(size, None), config.batch.micro_size
-        source = Source(self.task, dataset, order, self.task.seed, micro_size, Group(), "predict")
-        return map(source.__getitem__, timeline.batches(Progress(), size))
+        reader = SplitReader(
+            self.task, dataset, order, self.task.seed, micro_size, Group(), "predict"
+        )
+        return map(reader.__getitem__, timeline.batches(Progress(), size))
 
 
 def load(run: str | Path, task: Task | str | None = None) -> torch.nn.Module:
@@ -125,13 +129,27 @@ def open_snapshot(
 def _recorded_task(recorded: Named | None, name: str | None) -> Task:
     """Code is imported only when the caller names it, never because a stored file does."""
     if name is not None:
-        return build_task(Named(name=name, **(recorded.arguments if recorded else {})))
+        return build_task(
+            Named(name=name, **_without_secrets(recorded.arguments if recorded else {}))
+        )
     if recorded and recorded.name in BUILT_IN and not recorded.arguments.get("factory"):
         return build_task(recorded)
     raise InputError(
         "this run used your own code, which is imported only if you name it: pass "
         f"--task {recorded.name if recorded else 'module:Class'} (or task= in Python)"
     )
+
+
+def _without_secrets(arguments: Any, key: str = "task") -> Any:
+    if not isinstance(arguments, dict):
+        return arguments
+    hidden = [name for name, value in arguments.items() if value == HIDDEN]
+    for name in hidden:
+        logging.getLogger("distsess").warning(
+            "%s.%s is named like a secret, so it was not stored. Loading leaves it out.", key, name
+        )
+    kept = ((name, value) for name, value in arguments.items() if name not in hidden)
+    return {name: _without_secrets(value, f"{key}.{name}") for name, value in kept}
 
 
 def _one_each(outputs: Any, samples: int) -> dict[str, Any]:

@@ -32,10 +32,10 @@ class Sequences:
         return type(self), (self._folder,)
 
 
-def cached_sequences(uri: str, recipe: Any, sequences: Iterable[Sequence[int]]) -> Sequences:
+def cached_sequences(uri: str, cache_key: Any, sequences: Iterable[Sequence[int]]) -> Sequences:
     """The `sequences` of a file, which are iterated only if this machine has not cached them.
 
-    `recipe` is JSON-like, and holds everything beside the file's content that they depend on.
+    `cache_key` is JSON-like, and holds everything beside the file's content that they depend on.
     """
 
     def write(folder: Path) -> None:
@@ -49,4 +49,4 @@ def cached_sequences(uri: str, recipe: Any, sequences: Iterable[Sequence[int]]) 
         if not end:
             raise InputError(f"{uri}: the file holds no text to predict")
 
-    return Sequences(files.cached("sequences-2", [files.digest(uri), recipe], write))
+    return Sequences(files.cached("sequences-2", [files.digest(uri), cache_key], write))

@@ -16,7 +16,7 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class Corpus:
     sequences: Sequences
     fraction: float = 1.0
     weight: float = 1.0
@@ -27,14 +27,14 @@ class Part:
 
 
 class Mixture:
-    """Each epoch draws a fresh `fraction` of each part, and repeats none before it has drawn all.
+    """Each epoch draws a fresh `fraction` of each corpus, and repeats none before it has drawn all.
 
     A draw is a function of the seed, the epoch and the position, so it needs no memory or state.
     """
 
-    def __init__(self, parts: Sequence[Part], seed: int = 0) -> None:
-        self._parts = parts
-        self._starts = np.cumsum([0, *(part.size for part in parts)])
+    def __init__(self, corpora: Sequence[Corpus], seed: int = 0) -> None:
+        self._corpora = corpora
+        self._starts = np.cumsum([0, *(corpus.size for corpus in corpora)])
         self._seed = seed
         self._epoch = 0
 
@@ -52,11 +52,11 @@ class Mixture:
         owners = np.searchsorted(self._starts, positions, side="right") - 1
         positions -= self._starts[owners]
         for owner in set(owners.tolist()):
-            part, owned = self._parts[owner], owners == owner
-            if part.fraction != 1:
-                size, key = len(part.sequences), (self._seed, self._epoch, owner)
+            corpus, owned = self._corpora[owner], owners == owner
+            if corpus.fraction != 1:
+                size, key = len(corpus.sequences), (self._seed, self._epoch, owner)
                 positions[owned] = permuted(positions[owned] % size, size, key)
         return [
-            Sample(self._parts[owner].sequences[position], self._parts[owner].weight)
+            Sample(self._corpora[owner].sequences[position], self._corpora[owner].weight)
             for owner, position in zip(owners.tolist(), positions.tolist(), strict=True)
         ]

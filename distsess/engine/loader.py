@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 @dataclass
-class Source:
+class SplitReader:
     """One split of a task's data, read in a fixed order."""
 
     task: Task
@@ -121,8 +121,10 @@ class Epoch:
 class TrainingBatches:
     """The stream of training batches, read ahead by loader processes if there are any."""
 
-    def __init__(self, source: Source, timeline: Timeline, config: BatchConfig, pin: bool) -> None:
-        self._source, self._timeline = source, timeline
+    def __init__(
+        self, reader: SplitReader, timeline: Timeline, config: BatchConfig, pin: bool
+    ) -> None:
+        self._reader, self._timeline = reader, timeline
         self._processes, self._pin = config.loader_workers, pin
         self._stream: Iterator[Batch] = iter(())
         self._next: tuple[Progress, int | None] | None = None
@@ -142,9 +144,9 @@ class TrainingBatches:
 
     def _open(self, places: Iterator[tuple[Progress, int]]) -> Iterator[Batch]:
         if not self._processes:
-            return map(self._source.__getitem__, places)
+            return map(self._reader.__getitem__, places)
         loader: DataLoader[Batch] = DataLoader(
-            self._source,  # type: ignore[arg-type]
+            self._reader,  # type: ignore[arg-type]
             sampler=places,
             batch_size=None,
             collate_fn=_unchanged,

@@ -17,7 +17,7 @@ from distsess.control.sums import Sums, added
 from distsess.control.weights import Weights
 from distsess.engine.gradients import AllReduce, FixedTree
 from distsess.engine.group import Group
-from distsess.engine.loader import Batch, Epoch, Source, TrainingBatches
+from distsess.engine.loader import Batch, Epoch, SplitReader, TrainingBatches
 from distsess.engine.measurer import Measurer, on_host
 from distsess.engine.stepper import Stepper
 from distsess.engine.task import Dataset, Task
@@ -48,9 +48,9 @@ class Replica:
         # In training, BatchNorm refuses a micro-batch of one sample.
         normalised = any(isinstance(module, _BatchNorm) for module in self.model.modules())
 
-        def source(split: str, purpose: Literal["train", "evaluate"]) -> Source:
+        def reader(split: str, purpose: Literal["train", "evaluate"]) -> SplitReader:
             training = purpose == "train"
-            return Source(
+            return SplitReader(
                 task,
                 datasets[split],
                 Order(
@@ -64,11 +64,11 @@ class Replica:
                 epoch=epoch if split == "train" else None,
             )
 
-        self._training = source("train", "train")
+        self._training = reader("train", "train")
         self._batches = TrainingBatches(
             self._training, plan.training, config.batch, pin=device.type == "cuda"
         )
-        self._evaluation = {split: source(split, "evaluate") for split in datasets}
+        self._evaluation = {split: reader(split, "evaluate") for split in datasets}
 
     def train(self, command: Train) -> Leg:
         self.measurer.train()
@@ -115,9 +115,9 @@ class Replica:
     def evaluate(self, command: Evaluate) -> Leg:
         if command.start.updates == 0:
             self.group.broadcast_tensors(self.measurer.stored_buffers())
-        timeline, source = self._plan.evaluation(command.split), self._evaluation[command.split]
+        timeline, reader = self._plan.evaluation(command.split), self._evaluation[command.split]
         places = list(islice(timeline.batches(command.start), command.batches))
-        sums = self._add(self.measurer.evaluate(map(source.__getitem__, places)))
+        sums = self._add(self.measurer.evaluate(map(reader.__getitem__, places)))
         return Leg([Step(size, each) for (_, size), each in zip(places, sums, strict=False)])
 
     def _add(self, rows: list[list[Sums]]) -> list[Sums]:

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from distsess.data.text_cache import cached_sequences
-from distsess.data.text_mixture import Mixture, Part
+from distsess.data.text_mixture import Corpus, Mixture
 from distsess.errors import InputError
 from tests.support.text import write
 
@@ -23,7 +23,11 @@ def drawn(mixture, epoch):
 
 
 def test_each_epoch_draws_its_fraction_afresh(numbered):
-    parts = [Part(numbered(10)), Part(numbered(10, 20), 0), Part(numbered(100, 200), 0.25, 0.5)]
+    parts = [
+        Corpus(numbered(10)),
+        Corpus(numbered(10, 20), 0),
+        Corpus(numbered(100, 200), 0.25, 0.5),
+    ]
     mixture = Mixture(parts, seed=1)
     epochs = [drawn(mixture, epoch) for epoch in range(1, 60)]
     for epoch in epochs:
@@ -35,7 +39,7 @@ def test_each_epoch_draws_its_fraction_afresh(numbered):
 
 
 def test_a_fraction_above_one_repeats_evenly(numbered):
-    repeats = Counter(drawn(Mixture([Part(numbered(10), 2.5)]), 1))
+    repeats = Counter(drawn(Mixture([Corpus(numbered(10), 2.5)]), 1))
     assert sorted(repeats.values()) == [2] * 5 + [3] * 5
 
 
@@ -57,7 +61,7 @@ def test_a_cache_that_cannot_be_written_names_its_variable(tmp_path, monkeypatch
 
 def test_a_large_corpus_is_neither_held_nor_pickled(numbered):
     tracemalloc.start()
-    mixture = Mixture([Part(numbered(50_000), 0.5)])
+    mixture = Mixture([Corpus(numbered(50_000), 0.5)])
     copy = pickle.loads(pickled := pickle.dumps(mixture))
     assert copy[123].tokens.tolist() == mixture[123].tokens.tolist()
     peak = tracemalloc.get_traced_memory()[1]

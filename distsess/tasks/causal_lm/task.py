@@ -75,7 +75,7 @@ class CausalLM(TextTask):
         window = self._window
         return [ids[start : start + window + 1] for start in range(0, len(ids) - 1, window)]
 
-    def recipe(self, path: str) -> Any:
+    def cache_key(self, path: str) -> Any:
         field = is_json_lines(path) and self.options.field
         return [self._description.folder.name, field, self._window]
 

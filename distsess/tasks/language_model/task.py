@@ -83,7 +83,7 @@ class LanguageModel(TextTask):
         length = self.options.sequence_length or len(ids)
         return [ids[start : start + length] for start in range(0, len(ids) - 1, length)]
 
-    def recipe(self, path: str) -> Any:
+    def cache_key(self, path: str) -> Any:
         return [self.vocabulary.words, self.options.sequence_length]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:

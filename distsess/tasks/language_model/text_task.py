@@ -13,7 +13,7 @@ from distsess.control.sections import NonNegative, Positive, Section
 from distsess.control.sums import Sum
 from distsess.data.lines import Encoding
 from distsess.data.text_cache import Sequences, cached_sequences
-from distsess.data.text_mixture import Mixture, Part
+from distsess.data.text_mixture import Corpus, Mixture
 from distsess.engine.task import Task
 from distsess.errors import InputError
 
@@ -69,7 +69,7 @@ class TextTask(Task):
         """The pieces of a text that training takes."""
 
     @abstractmethod
-    def recipe(self, path: str) -> Any:
+    def cache_key(self, path: str) -> Any:
         """Whatever those three depend on beside the file's content and encoding, as JSON."""
 
     @abstractmethod
@@ -83,24 +83,24 @@ class TextTask(Task):
     def dataset(self, split: str) -> Mixture | None:
         options = self.options
         if split == "train":
-            parts = [
-                Part(self._open(f.path, cut=True), f.fraction, f.weight) for f in options.train
+            corpora = [
+                Corpus(self._open(f.path, cut=True), f.fraction, f.weight) for f in options.train
             ]
-            if not any(part.size for part in parts):
+            if not any(corpus.size for corpus in corpora):
                 raise InputError("task.train: these fractions leave no sequence in an epoch")
-            return Mixture(parts, self.seed)
+            return Mixture(corpora, self.seed)
         if split == "validation" and options.validation:
-            return Mixture([Part(self._open(options.validation, cut=True))])
+            return Mixture([Corpus(self._open(options.validation, cut=True))])
         if split == "test" and options.test:
             return self.read(options.test)
         return None
 
     def read(self, path: str) -> Mixture:
-        return Mixture([Part(self._open(path))])
+        return Mixture([Corpus(self._open(path))])
 
     def read_every_line(self, path: str) -> Mixture:
         """A blank line is the empty text, so that predictions line up with the file."""
-        return Mixture([Part(self._open(path, keep_blank=True))])
+        return Mixture([Corpus(self._open(path, keep_blank=True))])
 
     def lengths(self, dataset: Mixture, indices: Sequence[int]) -> list[int]:
         return [len(sample.tokens) - 1 for sample in dataset.__getitems__(indices)]
@@ -119,5 +119,5 @@ class TextTask(Task):
                 for ids in self.encode(some):
                     yield from self.cut(ids) if cut else [ids]
 
-        recipe = [self.recipe(path), self.options.encoding, cut, keep_blank]
-        return cached_sequences(path, recipe, sequences())
+        cache_key = [self.cache_key(path), self.options.encoding, cut, keep_blank]
+        return cached_sequences(path, cache_key, sequences())
