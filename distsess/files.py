@@ -1,11 +1,12 @@
-"""Input files on disk or S3, and this machine's cache of what is made from them."""
+"""Users' files on disk or S3, and this machine's cache of what is made from them."""
 
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,14 @@ def locate(uri: str) -> tuple[fs.FileSystem, str]:
     except (OSError, ValueError) as error:
         raise InputError(f"{uri}: {error}") from None
     return system, path.rstrip("/")
+
+
+def is_file(name: str) -> bool:
+    """Of any text, which need not be a path that we can read."""
+    with suppress(InputError, OSError, ValueError):
+        system, path = locate(name)
+        return bool(system.get_file_info(path).is_file)
+    return False
 
 
 def local_copy(uri: str) -> Path:
@@ -96,12 +105,28 @@ def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
             partial.mkdir()
             try:
                 build(partial)
-                for built in filter(Path.is_file, partial.rglob("*")):
-                    sync(built)
+                _sync_files(partial)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+@contextmanager
+def written_whole(target: Path) -> Iterator[Path]:
+    """Where to write a file or folder, which then takes the place of `target` in one step."""
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
+        partial = Path(scratch, target.name)
+        yield partial
+        _sync_files(Path(scratch))
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)  # this refuses a folder that has been filled meanwhile
+
+
+def _sync_files(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        sync(path)
 
 
 def sync(path: Path) -> None:

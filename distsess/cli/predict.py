@@ -1,11 +1,8 @@
 """`distsess predict`."""
 
-import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, TextIO
 
@@ -89,19 +86,15 @@ def _destination(output: Path | None) -> Iterator[TextIO]:
     if output is None:
         yield sys.stdout
         return
+    from distsess.files import written_whole
+
     target = output.resolve()
-    try:
-        if target.exists() and not target.is_file():
-            raise InputError(f"--output: {output} is not a file; leave it out for standard output")
-        folder = tempfile.TemporaryDirectory(prefix=".predict-", dir=target.parent)
-    except OSError as error:
-        raise InputError(f"--output: cannot write {output}: {error.strerror}") from None
-    with folder:
-        partial = Path(folder.name, target.name)
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
+    with ExitStack() as stack:
+        try:
+            if target.exists() and not target.is_file():
+                problem = "is not a file; leave it out for standard output"
+                raise InputError(f"--output: {output} {problem}")
+            partial = stack.enter_context(written_whole(target))
+        except OSError as error:
+            raise InputError(f"--output: cannot write {output}: {error.strerror}") from None
+        yield stack.enter_context(partial.open("w", encoding="utf-8", newline=""))

@@ -26,7 +26,7 @@ class Matrices:
     @classmethod
     def of(cls, source: Source, key: Any, chunks: Iterator[list[Stream]]) -> Self:
         """Runs `chunks`, unless they are cached for this `source` and `key`, their only causes."""
-        options = source.model_dump(exclude={"path"})
+        options = source.model_dump() | {"path": None}  # a file may move
         origin = [__version__, files.digest(source.path), Path(source.path).suffixes, options]
         return cls(files.cached("tables", [origin, key], lambda folder: _write(folder, chunks)))
 

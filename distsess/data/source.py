@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
 from distsess.control.sections import Count, Natural, Section
 from distsess.data.lines import Encoding, read_lines
@@ -51,10 +51,14 @@ class Source(Reader):
     def _accept_a_bare_path(cls, data: Any) -> Any:
         return {"path": str(data)} if isinstance(data, str | Path) else data
 
+    @model_serializer
+    def _own_keys(self) -> dict[str, Any]:
+        """A default that was written out would overrule `reader`."""
+        return {key: value for key, value in self if key in self.model_fields_set}
+
     def over(self, reader: Reader) -> Self:
         """This file's own options, with the rest from `reader`."""
-        own = self.model_dump(exclude_unset=True)
-        return self.model_validate(reader.model_dump(exclude_unset=True) | own)
+        return self.model_validate(reader.model_dump() | self.model_dump())
 
     def lines(self) -> Iterator[str]:
         advice = "save it as UTF-8, or set reader.encoding (such as cp1252) or reader.format"

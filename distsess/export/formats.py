@@ -2,8 +2,8 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -14,25 +14,25 @@ from distsess.candidate import LoadedRun, open_candidate
 from distsess.engine.task import Task
 from distsess.errors import InputError
 from distsess.export.mlflow_model import write_mlflow_model
+from distsess.files import written_whole
+from distsess.tasks.causal_lm import CausalLM
 
 
 def export_run(run: str, out: Path, format: str, task: Task | str | None = None) -> None:
     target = out.resolve()
-    try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InputError(f"{out} exists and is not an empty folder; name a new one")
-        if target == Path.cwd():
-            raise InputError(f"{out} is the current folder; name a new one")
-        loaded = open_candidate(run, task, device="cpu")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent)
-    except OSError as error:
-        raise InputError(f"{error.filename or out}: {error.strerror or error}") from None
-    with scratch:
-        partial = Path(scratch.name, target.name)
+    with ExitStack() as stack:
+        try:
+            if target.exists() and (not target.is_dir() or any(target.iterdir())):
+                raise InputError(f"{out} exists and is not an empty folder; name a new one")
+            if target == Path.cwd():
+                raise InputError(f"{out} is the current folder; name a new one")
+            loaded = open_candidate(run, task, device="cpu")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial = stack.enter_context(written_whole(target))
+        except OSError as error:
+            raise InputError(f"{error.filename or out}: {error.strerror or error}") from None
         partial.mkdir()
         _WRITERS[format](loaded, partial)
-        partial.rename(target)  # this refuses a folder that has been filled meanwhile
 
 
 def _write_safetensors(loaded: LoadedRun, folder: Path) -> None:
@@ -51,11 +51,8 @@ def _write_safetensors(loaded: LoadedRun, folder: Path) -> None:
 
 
 def _write_huggingface(loaded: LoadedRun, folder: Path) -> None:
-    if not hasattr(loaded.task, "export"):
-        raise InputError(
-            "--format huggingface: needs the causal_lm task, or a task of your own with an "
-            "export(model, folder) method"
-        )
+    if not isinstance(loaded.task, CausalLM):
+        raise InputError("--format huggingface: needs a run of the causal_lm task")
     loaded.task.export(loaded.model, folder)
 
 

@@ -15,14 +15,12 @@ from typing import Any
 import yaml
 
 from distsess.candidate import LoadedRun
-from distsess.engine.task import Task
-from distsess.errors import InputError
 from distsess.export import program_loader, pyfunc
 from distsess.export.program import write_program
 from distsess.export.signature import Spec, column_specs, tensor_specs
 from distsess.redaction import redact_tree
 from distsess.store.snapshot import read_snapshot, write_snapshot
-from distsess.tasks.registry import BUILT_IN
+from distsess.tasks.registry import describe_built_in
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class _Flavor:
 
 
 def write_mlflow_model(loaded: LoadedRun, folder: Path) -> None:
-    built_in = _built_in_name(loaded.task)
+    built_in = describe_built_in(loaded.task)
     flavor = _built_in(loaded, built_in, folder) if built_in else _traced(loaded, folder)
     python = platform.python_version()
     # An index has no release with a local suffix such as +cpu.
@@ -65,22 +63,8 @@ def write_mlflow_model(loaded: LoadedRun, folder: Path) -> None:
         (folder / name).write_text(yaml.safe_dump(document))
 
 
-def _built_in_name(task: Task) -> str | None:
-    kind = type(task)
-    for name, path in BUILT_IN.items():
-        module, _, class_name = path.partition(":")
-        if kind.__qualname__ == class_name and kind.__module__.startswith(module):
-            return name
-    return None
-
-
-def _built_in(loaded: LoadedRun, name: str, folder: Path) -> _Flavor:
+def _built_in(loaded: LoadedRun, task: dict[str, Any], folder: Path) -> _Flavor:
     """The task itself, rebuilt from a snapshot that holds no optimiser state."""
-    options = loaded.task.options  # type: ignore[attr-defined]
-    if callable(getattr(options, "factory", None)):
-        raise InputError("task.factory: an MLflow model needs it as module:function")
-    # A task that was given as an object is not in the run's configuration.
-    task = {"name": name, **options.model_dump(mode="json", exclude_unset=True)}
     config = loaded.config.recorded() | {"task": redact_tree(task)}
     snapshot = read_snapshot(loaded.snapshot, parts=("model",))
     write_snapshot(folder / "model.h5", replace(snapshot, config=config))
@@ -88,7 +72,7 @@ def _built_in(loaded: LoadedRun, name: str, folder: Path) -> _Flavor:
     return _Flavor(
         {"loader_module": pyfunc.__name__, "data": "model.h5"},
         # Not distsess itself: an installer would fetch whatever has that name on a public index.
-        ["torch", *(["transformers"] if name == "causal_lm" else [])],
+        ["torch", *(["transformers"] if task["name"] == "causal_lm" else [])],
         model.frames.inputs(),
         column_specs(model.outputs(model.frames.example())),
     )

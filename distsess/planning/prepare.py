@@ -28,7 +28,7 @@ from distsess.store.manifest import Manifest, Stamp, list_commits
 from distsess.store.record import candidate_file
 from distsess.store.recovery import recover, verified
 from distsess.store.snapshot import read_snapshot
-from distsess.tasks.registry import build_task, call_with, import_object
+from distsess.tasks.registry import build_task, call_with, describe_built_in, import_object
 
 
 @dataclass(frozen=True)
@@ -96,14 +96,14 @@ def prepare(
 
 
 def _task_of(config: Config, task: Task | None) -> tuple[Task, Config]:
-    if task is None and config.task is None:
-        raise InputError("task: this key is required, unless Python passes task=")
+    named = config.task if task is None else None
+    if named:
+        task = build_task(named)
     if task is None:
-        assert config.task
-        return build_task(config.task), config
+        raise InputError("task: this key is required, unless Python passes task=")
     if not isinstance(task, Task):
         raise InputError(f"task: expected an instance of distsess.Task (got {task!r})")
-    return task, config.updated({"task": None})
+    return task, Config(**config.given() | {"task": describe_built_in(task) or named})
 
 
 def _fit_assets(task: Task, config: Config, folder: Folder, begun: Manifest | None) -> str | None:

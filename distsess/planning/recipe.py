@@ -70,7 +70,7 @@ def _input_files(config: Config, task: Task) -> list[str]:
     """What the task declares, and the files under the three customary keys."""
     arguments = config.task.arguments if config.task else {}
     customary = (arguments.get(split) for split in ("train", "validation", "test"))
-    found = [name for name in customary if isinstance(name, str) and Path(name).is_file()]
+    found = [name for name in customary if isinstance(name, str) and files.is_file(name)]
     return list(dict.fromkeys([*map(str, task.files()), *found]))
 
 

@@ -21,12 +21,18 @@ from distsess.planning.prepare import prepare
 from distsess.tracking.console import Console
 
 
+class FirstWindow(TypedDict):
+    first: int
+    centre: int
+    last: int
+
+
 class Rehearsal(TypedDict):
     action: str
     samples: dict[str, int]
     parameters: int
     updates_per_epoch: int
-    first_window: dict[str, int] | None
+    first_window: FirstWindow | None
     config: dict[str, Any]
 
 
@@ -40,7 +46,7 @@ def rehearse(config: Config, fresh: bool) -> Rehearsal:
         parameters = _try_one_update(job)
     window = next_window(plan, State())
     resumes = "resume" if prepared.manifest.snapshots else "start"
-    first_window = {"first": window.first, "centre": window.middle, "last": window.last}
+    first_window = FirstWindow(first=window.first, centre=window.middle, last=window.last)
     return Rehearsal(
         action="nothing" if prepared.already_finished else resumes,
         samples=dict(plan.samples),

@@ -1,1 +1,1 @@
-"""Built-in tasks, written against the public `Task` alone."""
+"""Built-in tasks. Each is a `Task` like any user's."""

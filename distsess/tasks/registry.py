@@ -53,6 +53,16 @@ def build_task(named: Named) -> Task:
     return task
 
 
+def describe_built_in(task: Task) -> dict[str, Any] | None:
+    """Its name and every argument, so that a stored run depends on no release's defaults."""
+    kind = type(task)
+    for name, path in BUILT_IN.items():
+        module, _, class_name = path.partition(":")
+        if kind.__qualname__ == class_name and kind.__module__.startswith(module):
+            return {"name": name, **task.options.model_dump(mode="json")}  # type: ignore[attr-defined]
+    return None
+
+
 def call_with(build: Callable[..., Any], arguments: dict[str, Any], key: str) -> Any:
     """Calls `build`, first refusing arguments that its signature would not take."""
     parameters = inspect.signature(build).parameters.values()

@@ -48,7 +48,7 @@ def test_transformers_loads_a_causal_lm(work, out):
 
 def test_nothing_is_overwritten_and_a_failure_leaves_nothing(work, out):
     run = train(work, language_model(work))
-    with pytest.raises(ds.InputError, match="needs the causal_lm task"):
+    with pytest.raises(ds.InputError, match="needs a run of the causal_lm task"):
         export_run(run, out, "huggingface")
     assert not any(out.parent.iterdir())
 

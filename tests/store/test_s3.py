@@ -104,6 +104,21 @@ def test_input_files_stop_and_fresh(server):
     assert any(name.endswith(".h5") for name in Folder(run).names("old"))
 
 
+class Reading(Toy):
+    def __init__(self, train):
+        super().__init__()
+
+
+def test_the_files_of_a_users_task_are_compared_by_content(server, tmp_path):
+    task = {"name": f"{__name__}:Reading", "train": server.uri("bucket/own/rows")}
+    session = ds.TrainingSession(settings(tmp_path, task=task, stop={"max_updates": 1}))
+    Folder(server.uri("bucket/own")).write("rows", b"one")
+    session.train()
+    Folder(server.uri("bucket/own")).write("rows", b"other")
+    with pytest.raises(ds.InputError, match=r'task\.train: "sha256 .* -> "sha256'):
+        session.train()
+
+
 def test_a_wrong_bucket_or_endpoint_is_named(server):
     with pytest.raises(ds.InputError, match="run_dir: there is no bucket 'nowhere'"):
         train(server.uri("nowhere/run"))

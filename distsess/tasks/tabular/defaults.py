@@ -10,6 +10,7 @@ _WINDOW_GAP = 25  # updates; an epoch of a small table is too short to show prog
 
 
 def default_layers(sequences: bool) -> list[Layer]:
+    """Part of the stored format: a run with `layers: null` is rebuilt from these."""
     recurrent = [Layer(type="embedding", size=64), Layer(type="lstm", size=64)]
     block = [Layer(size=_WIDTH), Layer(type="dropout", rate=_DROPOUT)]
     return (recurrent if sequences else []) + block * 2

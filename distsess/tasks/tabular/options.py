@@ -1,6 +1,5 @@
 """The arguments of the `tabular` task."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -52,7 +51,7 @@ class Options(Section):
     """The hidden layers, or all sizes as in `2:50*2:2`. Null picks a general-purpose network."""
     activation: Activation = "relu"
     """Of dense layers that name none."""
-    factory: str | Callable[..., Any] | None = None
+    factory: str | None = None
     """`module:function` that takes the widths of the inputs and targets, and returns a network."""
     loss: Loss | None = None
     """Null takes `cross_entropy` for classes and `squared_error` for numbers."""

@@ -24,7 +24,7 @@ from distsess.tasks.tabular.rows import Batch, Rows
 from distsess.tasks.tabular.schema import Schema, fit_schema
 from distsess.tasks.tabular.targets import Classes
 
-Part = tuple[float, int, bool]
+Side = tuple[float, int, bool]
 """A side of the training file's split: the share held out, the seed, and whether it is held."""
 
 
@@ -47,19 +47,19 @@ class Tabular(Task):
 
     def prepare(self) -> None:
         if "schema" not in self.assets:
-            chunks = _chunks(self.options.sources["train"], self._part("train"))
+            chunks = _chunks(self.options.sources["train"], self._side("train"))
             self.assets["schema"] = fit_schema(chunks, self.options).model_dump(mode="json")
 
     def defaults(self) -> Mapping[str, Any]:
         train, (target, *others) = self.options.sources["train"], self.schema.targets
         metric = "loss" if others else "accuracy" if isinstance(target, Classes) else "rmse"
         block = len(next(read_chunks(train))) if format_of(train) == "cntk_binary" else None
-        return default_settings(len(self._rows(train, self._part("train"))), block, metric)
+        return default_settings(len(self._rows(train, self._side("train"))), block, metric)
 
     def dataset(self, split: str) -> Rows | None:
-        part = self._part(split)
-        source = self.options.sources.get("train" if part else split)
-        return self._rows(source, part) if source else None
+        side = self._side(split)
+        source = self.options.sources.get("train" if side else split)
+        return self._rows(source, side) if source else None
 
     def read(self, path: str) -> Rows:
         source = Source(path=path).over(self.options.reader)
@@ -75,7 +75,7 @@ class Tabular(Task):
         inputs = dict(self.schema.inputs)
         targets = {target.name: target.width for target in self.schema.targets}
         if factory := self.options.factory:
-            build = import_object(factory, "task.factory") if isinstance(factory, str) else factory
+            build = import_object(factory, "task.factory")
             network = build({name: each.width for name, each in inputs.items()}, targets)
             if not isinstance(network, torch.nn.Module):
                 raise InputError(f"task.factory: returned {type(network).__name__}, not a Module")
@@ -114,22 +114,22 @@ class Tabular(Task):
             )
         return torch.split(output.to(torch.promote_types(output.dtype, torch.float32)), widths, 1)
 
-    def _part(self, split: str) -> Part | None:
+    def _side(self, split: str) -> Side | None:
         holds_out = self.options.holdout and not self.options.validation
         if holds_out and split in ("train", "validation"):
             return self.options.holdout, self.seed, split == "validation"
         return None
 
-    def _rows(self, source: Source, part: Part | None = None, unscorable: str = "") -> Rows:
-        chunks = (self.schema.encode(chunk, not unscorable) for chunk in _chunks(source, part))
-        matrices = Matrices.of(source, [self.assets["schema"], part, not unscorable], chunks)
+    def _rows(self, source: Source, side: Side | None = None, unscorable: str = "") -> Rows:
+        chunks = (self.schema.encode(chunk, not unscorable) for chunk in _chunks(source, side))
+        matrices = Matrices.of(source, [self.assets["schema"], side, not unscorable], chunks)
         if not len(matrices):
             raise InputError(f"{source.path}: too few rows to hold any out; set holdout to 0")
         return Rows(matrices, 0 if unscorable else len(self.schema.targets), unscorable)
 
 
-def _chunks(source: Source, part: Part | None) -> Iterator[Chunk]:
-    return split_chunks(read_chunks(source), *part) if part else read_chunks(source)
+def _chunks(source: Source, side: Side | None) -> Iterator[Chunk]:
+    return split_chunks(read_chunks(source), *side) if side else read_chunks(source)
 
 
 def _hidden(text: str, inputs: int, outputs: int) -> list[Layer]:

@@ -11,6 +11,7 @@ import torch
 from distsess.data import csv_reader, survey
 from distsess.errors import InputError
 from distsess.tasks.tabular import Tabular, schema
+from tests.support import tables
 from tests.support.tables import cntk_binary, saved
 
 ROWS = "Size,Town,Kind,Price\n1,b,x,10.5\n3,a,y,20.5\n,,x,30.5\n5,b,y,40.5\n"
@@ -142,13 +143,14 @@ def test_encoders_never_see_held_out_rows(tmp_path):
     assert task.dataset("test") is None
 
 
-def test_inputs_map_to_streams_which_a_split_may_rename(tmp_path):
+def test_inputs_map_to_streams_which_a_split_may_rename(tmp_path, monkeypatch):
     seen = []
 
     def factory(inputs, targets):
         seen.append((inputs, targets))
         return torch.nn.Bilinear(*inputs.values(), 1)
 
+    monkeypatch.setattr(tables, "factory", factory, raising=False)
     other = saved(tmp_path / "v.ctf", "|a 9 9 |z 1 2 |b 3 |c 4 |y 0.5 |name not numbers\n")
     task = prepared(
         tmp_path,
@@ -158,7 +160,7 @@ def test_inputs_map_to_streams_which_a_split_may_rename(tmp_path):
         target="y",
         inputs={"right": "c", "left": ["b", "a"]},
         standardize=False,
-        factory=factory,
+        factory="tests.support.tables:factory",
     )
     assert [x.tolist() for x in whole(task.dataset("validation")).inputs] == [[[4]], [[3, 1, 2]]]
     assert measured(task)[0] and seen == [({"right": 1, "left": 3}, {"y": 1})]
@@ -207,7 +209,7 @@ def test_more_rows_take_no_more_memory(tmp_path, monkeypatch):
         (ROWS, {"target": "Kind", "layers": [{"type": "lstm", "size": 2}]}, "no input is a seq"),
         (ROWS, {"target": "Kind", "layers": [10**18]}, "task.layers.0: .* 100000000"),
         (ROWS, {"target": "Kind", "layers": ["dropout"]}, "task.layers.0: .* needs a rate"),
-        (ROWS, {"target": "Kind", "factory": lambda *_: torch.nn.Identity()}, r"\(samples, 2\)"),
+        (ROWS, {"target": "Kind", "factory": "torch.nn:Identity"}, r"\(samples, 2\)"),
         ("x,y\n$1,a\n$2,b\n", {"target": "y"}, r"line 2: x: expected a plain number, not '\$1'"),
         ("x,y\n" + "".join(f"{i} km,a\n" for i in range(20)), {"target": "y"}, "not '0 km'"),
         ("x,y\n1,a\n2,a\n", {"target": "y"}, "one value in every training row"),
