@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import distsess as ds
+from distsess.candidate import open_candidate
 from distsess.engine.seeding import seed_generators
 from distsess.launch.in_process import InProcess
 from distsess.planning.prepare import prepare
@@ -52,6 +53,27 @@ def test_load_imports_nothing_that_only_a_file_names(tmp_path):
     with pytest.raises(ds.InputError, match=r"--task tests\.support\.toy:Toy"):
         ds.load(tmp_path)
     assert isinstance(ds.load(tmp_path, "tests.support.toy:Toy"), torch.nn.Sequential)
+
+
+class Tokenized(Toy):
+    def __init__(self, token="word", options=None):
+        super().__init__()
+        self.given = token, options
+
+
+def test_an_argument_that_was_hidden_is_left_out_on_load(tmp_path, caplog):
+    name = f"{__name__}:Tokenized"
+    task = {"name": name, "token": "letter", "options": {"password": "x", "size": 2}}
+    ds.TrainingSession(settings(tmp_path, task=task, **SHORT)).train()
+    assert open_candidate(str(tmp_path), name).task.given == ("word", {"size": 2})
+    assert "task.token is named like a secret" in caplog.text
+
+
+def test_another_test_limit_tests_again(tmp_path):
+    part = train(tmp_path, test={"max_samples": 2}, **SHORT)
+    whole = train(tmp_path, **SHORT)
+    assert (part.test["index"], whole.test["index"]) == (0.5, 2)  # the means of 0..1 and 0..4
+    assert whole.spent.updates == part.spent.updates
 
 
 def test_without_validation_each_epoch_is_saved(tmp_path):

@@ -3,12 +3,15 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from distsess.cli.options import AsJson, ConfigFile, Overrides
 from distsess.cli.output import print_json, results_only
+from distsess.errors import ExplainedError
 from distsess.launch.interrupts import Abandoned
 
 if TYPE_CHECKING:
@@ -42,7 +45,7 @@ def train(
         if dry_run:
             _print_plan(settings, fresh, as_json)
             return
-        with results_only():
+        with _printing_failure(settings.run_dir) if as_json else nullcontext(), results_only():
             from distsess.session import TrainingSession
 
             result = TrainingSession(settings).train(fresh=fresh, profile=profile, verbose=verbose)
@@ -56,6 +59,20 @@ def train(
         print_json(result.to_dict())
     if result.state == "interrupted":
         raise typer.Exit(INTERRUPTED)
+
+
+@contextmanager
+def _printing_failure(run_dir: str) -> Iterator[None]:
+    """An error that came before the run began has no result to print."""
+    from distsess.store.record import read_run
+
+    try:
+        yield
+    except Exception:
+        with suppress(ExplainedError):
+            if (result := read_run(run_dir).result).state == "failed":
+                print_json(result.to_dict())
+        raise
 
 
 def _print_plan(config: "Config", fresh: bool, as_json: bool) -> None:

@@ -1,1 +1,1 @@
-"""Every decision of a run, as plain data and pure functions: no torch, I/O or clock."""
+"""Every decision of a run, as plain data and pure functions: no torch, store or clock."""

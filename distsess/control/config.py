@@ -2,30 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from distsess.control.batch_sizes import BatchSize, Schedule, as_schedule, checked_size
 from distsess.control.config_text import MAX_BYTES, merged, parse_yaml, with_override
 from distsess.control.durations import DataPeriod, Duration, Period, WallTime
-from distsess.control.sections import (
-    Count,
-    Fraction,
-    Natural,
-    NonNegative,
-    Positive,
-    Section,
-    explain,
-)
+from distsess.control.sections import Count, Fraction, Natural, NonNegative, Positive, Section
 from distsess.errors import InputError
 from distsess.redaction import redact_tree
 
@@ -88,6 +73,18 @@ class ScheduleConfig(Section):
     floor: Fraction = 0.0
     """The share of `lr` that the schedule ends at, or never falls below."""
 
+    @model_validator(mode="after")
+    def _has_its_own_keys(self) -> Self:
+        ending, periodic = ("linear", "cosine"), ("step", "exponential")
+        uses = {"over": ending, "every": periodic, "factor": periodic, "floor": ending + periodic}
+        for key, types in uses.items():
+            if (
+                self.type not in types
+                and getattr(self, key) != type(self).model_fields[key].default
+            ):
+                raise ValueError(f"{key} needs the type {' or '.join(types)}, not {self.type}")
+        return self
+
 
 class OptimizerConfig(Named):
     name: str = "adamw"
@@ -144,7 +141,7 @@ class ValidationConfig(TestConfig):
     require_train: bool = False
     """It must also be better on the whole training set."""
     patience: Natural | None = 2
-    """Windows without improvement to sit out; the next one rolls back. Null never rolls back."""
+    """Windows without improvement to sit out; the next one rolls back. Null sits out all."""
     anneal_factor: Annotated[Positive, Field(le=1)] = 0.5
     """What a roll-back multiplies the rate by."""
     split: str = "validation"
@@ -257,11 +254,9 @@ class Config(Section):
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     tracking: TrackingConfig = Field(default_factory=TrackingConfig)
 
-    def __init__(self, /, **data: Any) -> None:
-        try:
-            super().__init__(**data)
-        except ValidationError as error:
-            raise explain(error, data) from None
+    if TYPE_CHECKING:  # a plain dictionary does for any section
+
+        def __init__(self, /, **data: Any) -> None: ...
 
     @classmethod
     def from_yaml(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:

@@ -31,6 +31,15 @@ class Section(BaseModel):
         frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True
     )
 
+    def __init__(self, /, **data: Any) -> None:
+        try:
+            super().__init__(**data)
+        except ValidationError as error:
+            raise _explain(error, data) from None
+
+    # Unmarked, it would be called for nested sections too, whose errors would lose their place.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
@@ -52,10 +61,10 @@ def parse_section(section: type[S], data: Any, key: str) -> S:
     try:
         return section.model_validate(data)
     except ValidationError as error:
-        raise explain(error, data, key) from None
+        raise _explain(error, data, key) from None
 
 
-def explain(error: ValidationError, data: Any, key: str = "") -> InputError:
+def _explain(error: ValidationError, data: Any, key: str = "") -> InputError:
     """One line for each faulty key."""
     lines: dict[str, str] = {}
     for detail in error.errors()[:_MOST_FAULTS]:

@@ -106,6 +106,8 @@ class State:
         state = copy.deepcopy(self)
         if config.recorded()["stop"] != recorded["stop"]:
             state.stop_request = None
+        if config.test.max_samples != recorded["test"]["max_samples"]:
+            state.test = None
         return state
 
     def in_progress(self, amount: float, unit: str) -> float:

@@ -80,6 +80,13 @@ def test_a_users_error_shows_their_own_traceback(cli, tmp_path):
     assert re.findall(r'File ".*/(.*)"', err) == ["odd_tasks.py"]
 
 
+def test_a_failed_run_is_still_one_json_object(cli, tmp_path):
+    config = write_config(tmp_path, task="tests.support.odd_tasks:Broken")
+    result, _ = cli("train", config, "--json", status=1)
+    assert result["state"] == "failed"
+    assert result == cli("status", "run", "--json")[0]
+
+
 def test_a_dry_run_tries_the_task_and_writes_nothing(cli, tmp_path):
     plan, _ = cli("train", config := write_config(tmp_path), "--dry-run", "--json")
     assert (plan["action"], plan["parameters"], plan["updates_per_epoch"]) == ("start", 41, 11)

@@ -64,6 +64,8 @@ def test_a_file_as_windows_saves_it(read, encoding):
         ("checkpoint: {every: 0 updates}", "checkpoint.every: expected more than zero"),
         ("cluster: {workers: [3, 1]}", "cluster.workers: expected .min, max."),
         ("optimizer: {lr: .inf}", "optimizer.lr: expected a finite number"),
+        ("optimizer: {schedule: {factor: 0.1}}", "optimizer.schedule: factor needs the type step"),
+        ("optimizer: {schedule: {type: step, over: 2 epochs}}", "over needs the type linear"),
         ("task: {train: a}", "task.name: this key is required"),
         ("seed: 1\nseed: 2", "line 3: .*'seed' is given twice"),
         ("batch:\n\tsize: 3", "line 3: not valid YAML"),
@@ -106,6 +108,11 @@ def test_the_limits_are_met_exactly(read, monkeypatch):
             parse_yaml(f"[{within}]", "text")
     with pytest.raises(ds.InputError, match="limit of 32 levels"):
         read("", "task" + ".a" * 32 + "=1")
+
+
+def test_a_section_by_itself_refuses_as_the_whole_does():
+    with pytest.raises(ds.InputError, match=r"^schedule\.floor: expected less than or equal to 1"):
+        ds.OptimizerConfig(schedule={"floor": 2})
 
 
 def test_a_long_list_of_faults_is_cut_short():

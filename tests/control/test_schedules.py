@@ -73,7 +73,8 @@ def test_rates_agree_with_torch(config, reference, length):
         expected += scheduler.get_last_lr()
         optimizer.step()
         scheduler.step()
-    assert factors(over=length, **config) == pytest.approx(expected)
+    ends = {"over": length} if config["type"] in ("linear", "cosine") else {}
+    assert factors(**ends, **config) == pytest.approx(expected)
 
 
 def test_the_decay_starts_where_the_warm_up_ends():
