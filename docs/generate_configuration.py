@@ -73,15 +73,18 @@ def plain(value: Any) -> Any:
     return value.model_dump(exclude_unset=True) if isinstance(value, Section) else str(value)
 
 
+def choices_of(field: Any) -> list[Any]:
+    literals = (p for p in parts_of(field.annotation) if typing.get_origin(p) is typing.Literal)
+    return [choice for literal in literals for choice in typing.get_args(literal)]
+
+
 def row(key: str, field: Any) -> str:
     default = "required"
     if not field.is_required():
         value = field.get_default(call_default_factory=True)
         default = "" if isinstance(value, Section) else f"`{json.dumps(value, default=plain)}`"
     text = " ".join(field.description.split())
-    literals = (p for p in parts_of(field.annotation) if typing.get_origin(p) is typing.Literal)
-    choices = [choice for literal in literals for choice in typing.get_args(literal)]
-    if len(choices) > 1:
+    if len(choices := choices_of(field)) > 1:
         text += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
     cells = (f"`{key}`", default.replace('"', ""), text.replace("|", "\\|"))
     return f"| {' | '.join(cells)} |\n"

@@ -1,19 +1,24 @@
 import re
+import shlex
+import signal
+import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 import distsess as ds
 from distsess.cli import demo
 from distsess.cli.app import app
 from distsess.control.config_text import parse_yaml
 from distsess.engine.optimizers import check_optimizer
+from distsess.store.record import read_run
 from distsess.tasks.registry import BUILT_IN, build_task
 from docs import generate_configuration
 from tests.support.outside import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"(?:Save this as\s`(\S+)`:\n\n)?^```(\w+)\n(.*?)^```", re.S | re.M)
+NEEDS_THE_HUB = re.compile("runs/tuned")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -43,49 +48,59 @@ def test_configurations_in_the_docs_load(page):
 
 
 @pytest.fixture
-def run_python_of(tmp_path, monkeypatch):
-    """Runs a page's Python blocks in a folder that has the checkout's examples."""
+def follow(tmp_path, monkeypatch, capfd):
+    """Does what pages say, in order, beside the checkout's examples. Returns what they print."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("distsess.launch.worker.open_mirror", lambda *_: None)  # tested elsewhere
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    for name in ("examples", "configs", "README.md"):
+        (tmp_path / name).symlink_to(ROOT / name)
 
-    def run(name):
+    def run(*pages):
         names = {}
-        exec("\n".join(blocks(ROOT / name, "python")), names)
-        return names
+        for page in pages:
+            for file, language, block in EXAMPLE.findall((ROOT / page).read_text()):
+                if file:
+                    Path(file).write_text(block)
+                if NEEDS_THE_HUB.search(block):
+                    continue
+                if language == "python":
+                    exec(block, names)
+                elif language == "yaml" and block.startswith("run_dir:"):
+                    Path("example.yaml").write_text(block)
+                    command("train", "example.yaml")
+                elif language == "sh":
+                    for line in re.findall(r"^distsess (.*)", block, re.M):
+                        command(*shlex.split(line, comments=True))
+        return names, capfd.readouterr().out
 
     return run
 
 
-def train_briefly(config):
-    ds.TrainingSession(config.updated({"stop": {"max_updates": 1}})).train()
+def command(*arguments):
+    briefly = ["stop.max_updates=1"] if arguments[0] == "train" else []
+    assert not app([*arguments, *briefly], standalone_mode=False)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/your-own-task.md"])
-def test_the_first_examples_run(name, run_python_of):
-    assert run_python_of(name)["result"].state == "finished"
+def test_the_first_examples_run(follow):
+    names, _ = follow("README.md", "docs/your-own-task.md")
+    assert names["result"].state == read_run("runs/wider").result.state == "finished"
 
 
-def test_the_table_examples_run(run_python_of, capsys):
-    run_python_of("docs/tables.md")
-    assert re.search(r"{'loss': 0.333\d*, 'rmse': 0.577\d*}", capsys.readouterr().out)
+def test_the_table_examples_run(follow):
+    _, printed = follow("docs/tables.md", "docs/data.md", "docs/tracking.md")
+    assert re.search(r"{'loss': 0.333\d*, 'rmse': 0.577\d*}", printed)
+    rows = len(Path("examples/parcels.csv").read_text().splitlines()) - 1
+    assert f"[{rows} rows x" in printed
 
 
-def test_the_language_model_example_runs(run_python_of, monkeypatch):
+def test_the_language_model_examples_run(follow, monkeypatch):
     monkeypatch.setattr(demo, "train", lambda config: None)
     demo.demo(Path("demo"))
-    page = "docs/language-models.md"
-    train_briefly(ds.Config(**parse_yaml(blocks(ROOT / page, "yaml")[0], page)))
-    assert len(run_python_of(page)["likeliest"]) == 5
-
-
-def test_the_mlflow_example_runs(run_python_of, capsys):
-    train_briefly(ds.Config.from_yaml(ROOT / "configs/table.yaml"))
-    export = ["export", "runs/table", "exports/model", "--format", "mlflow"]
-    assert CliRunner().invoke(app, export).exit_code == 0
-    run_python_of("docs/tracking.md")
-    rows = len(Path("examples/parcels.csv").read_text().splitlines()) - 1
-    assert f"[{rows} rows x" in capsys.readouterr().out
+    names, printed = follow("docs/language-models.md")
+    assert len(names["likeliest"]) == 5
+    assert len(re.findall("^the function", printed, re.M)) == 3
 
 
 @each_page

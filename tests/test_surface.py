@@ -10,9 +10,11 @@ import distsess as ds
 from distsess.candidate import Evaluation
 from distsess.cli.app import app
 from distsess.control import result
-from distsess.planning.rehearse import Rehearsal
+from distsess.data.cntk_writer import Layout
+from distsess.data.vocabulary import Vocabulary
+from distsess.planning.rehearse import FirstWindow, Rehearsal
 from distsess.verify import Check, Verification
-from docs.generate_configuration import sections
+from docs.generate_configuration import choices_of, sections
 
 
 def python_names():
@@ -26,28 +28,41 @@ def python_names():
         names = {name for name in plain if name[0] != "_"} - set(getattr(kind, "__slots__", ()))
         yield from (f"python {kind.__name__}.{name}" for name in names)
     methods = [value for name, value in vars(ds.Task).items() if name[0] != "_" and callable(value)]
-    methods += [getattr(ds.metrics, name) for name in ds.metrics.__all__]
-    methods += [ds.load, ds.Config.from_yaml, ds.Result.to_dict]
-    for method in [*methods, ds.TrainingSession.__init__, ds.TrainingSession.train]:
-        arguments = [name for name in inspect.signature(method).parameters if name != "self"]
-        yield f"python {method.__qualname__}({', '.join(arguments)})"
+    methods += [ds.load, ds.Config.from_yaml, ds.Result.to_dict, Vocabulary.encode]
+    methods += [ds.TrainingSession.__init__, ds.TrainingSession.train]
+    yield from (f"python {call(method)}" for method in methods)
+    yield from (f"python metrics.{call(getattr(ds.metrics, name))}" for name in ds.metrics.__all__)
+
+
+def call(function):
+    arguments = [name for name in inspect.signature(function).parameters if name != "self"]
+    return f"{function.__qualname__}({', '.join(arguments)})"
+
+
+def with_choices(line, choices):
+    return [line, *(f"{line}={choice}" for choice in choices)]
 
 
 def commands():
     root = typer.main.get_command(app)
     for name, command in {"distsess": root, **root.commands}.items():
-        yield from (f"command {name} {option}" for each in command.params for option in each.opts)
+        for each in command.params:
+            for option in each.opts:
+                choices = choices_of(each.type_descriptor)
+                yield from with_choices(f"command {name} {option}", choices)
+    yield from (f"command predict --layout {key}" for key in Layout.model_fields)
 
 
 def config_keys():
     for title, entries in sections().items():
         task = title.partition("`")[2].replace("`", " ")
-        yield from (f"key {task}{key}" for key, _ in entries)
+        for key, field in entries:
+            yield from with_choices(f"key {task}{key}", choices_of(field))
 
 
 def json_fields():
     kinds = [kind for kind in vars(result).values() if dataclasses.is_dataclass(kind)]
-    for kind in (*kinds, Evaluation, Check, Rehearsal, Verification):
+    for kind in (*kinds, Evaluation, Check, Rehearsal, FirstWindow, Verification):
         yield from (f"json {kind.__name__}.{field}" for field in kind.__annotations__)
 
 
