@@ -16,6 +16,7 @@ import os, torch, distsess as ds
 
 class Double(ds.Task):
     def model(self):
+        print("building")
         return torch.nn.Linear(1, 2)
 
     def dataset(self, split):
@@ -103,3 +104,5 @@ def test_a_users_own_task_which_prints(tmp_path, monkeypatch, capfd):
     assert "native" not in capfd.readouterr().out
     assert header == ["output_0", "output_1"]
     torch.testing.assert_close(torch.tensor([list(map(float, row)) for row in rows]), expected)
+    exported = CliRunner().invoke(app, ["export", "run", "weights", "--task", "doubling:Double"])
+    assert exported.stdout == "weights\n" and "building" in exported.stderr
