@@ -33,8 +33,8 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
     (tenfold := scratch / "tenfold.txt").write_text(Path(train).read_text() * 10)
     lines = (corpus / "ptb.valid.txt").read_text().splitlines(keepends=True)
     (validation := scratch / "validation.txt").write_text("".join(lines[:400]))
-    # Ours warms up for longer, because MLflow's process uses a core for its first seconds.
-    ours, peer = ({"corpus": train, "warm_up": n, "updates": 40} for n in (60, 10))
+    # Ours warms up for longer, because Ray's and MLflow's processes are still starting.
+    ours, peer = ({"corpus": train, "warm_up": n, "updates": 100} for n in (100, 10))
     two, one = {"workers": 2, "threads": 1}, {"workers": 1, "threads": 2}
     gpu = {"corpus": train, "warm_up": 200, "updates": 1000, **one}
     gpt = {"corpus": train, "warm_up": 2, "updates": 10}
@@ -44,10 +44,10 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
             {
                 "built-in": ("ours:lstm", ours | two),
                 "lightning": ("peers:lightning_lstm", peer | two),
-                "reproducible": ("ours:lstm", ours | two | {"reproducible": True, "warm_up": 40}),
-                "own task": ("ours:lstm", ours | two | {"own": True, "warm_up": 40}),
+                "reproducible": ("ours:lstm", ours | two | {"reproducible": True}),
+                "own task": ("ours:lstm", ours | two | {"own": True}),
                 "bare DDP": ("peers:bare_lstm", peer),
-                "one thread": ("ours:lstm", ours | one | {"threads": 1, "warm_up": 30}),
+                "one thread": ("ours:lstm", ours | one | {"threads": 1, "warm_up": 20}),
                 "matrix product": ("peers:matrix_product", {"threads": 2}),
                 "its one thread": ("peers:matrix_product", {"threads": 1}),
             },
@@ -65,7 +65,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
             {
                 "built-in": ("ours:lstm", ours | one),
                 "lightning": ("peers:lightning_lstm", peer | one),
-                "own task": ("ours:lstm", ours | one | {"own": True, "warm_up": 40}),
+                "own task": ("ours:lstm", ours | one | {"own": True}),
                 "matrix product": ("peers:matrix_product", {"threads": 2}),
             },
             [
