@@ -8,7 +8,7 @@ import typer
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML configuration.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as cluster.workers=2."),
+    typer.Argument(metavar="KEY=VALUE", help="Overrides, such as cluster.workers=2."),
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or s3:// URI.")]
 OwnTask = Annotated[
