@@ -12,6 +12,7 @@ TIMED := tests/launch/test_signals.py tests/tracking/test_outages.py \
 
 demo: .venv/installed
 	$(BIN)/distsess demo
+	@printf '\nTo have the distsess command in this shell, first run: . $(BIN)/activate\n'
 
 test: test-quick
 	@$(MAKE) --no-print-directory --jobs=2 test-namespaces test-loopback
