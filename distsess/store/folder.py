@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -84,7 +85,10 @@ class Folder:
             fill(scratch)
             digest = files.sha256_of(scratch)
             if self.remote:
-                fs.copy_files(str(scratch), self._path(name), destination_filesystem=self._system)
+                # Not copy_files, which drops the status of the request that ends an upload.
+                target = self._system.open_output_stream(self._path(name), compression=None)
+                with target, scratch.open("rb") as file:
+                    shutil.copyfileobj(file, target)
             else:
                 files.sync(scratch)
                 scratch.replace(self._path(name))

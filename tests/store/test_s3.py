@@ -1,68 +1,19 @@
 """Against SeaweedFS, a real S3 server."""
 
-import socket
-import subprocess
 import threading
-import time
-from contextlib import ExitStack
 
 import pytest
-from pyarrow import fs
 
 import distsess as ds
 from distsess.store import lease, writer
 from distsess.store.folder import Folder
 from distsess.store.record import read_run
-from tests.support.outside import free_port, program
+from tests.support.outside import free_port
+from tests.support.s3 import SECRET, Refuse, uri
 from tests.support.toy import Toy, essence, killed_on, settings, train, train_on
 
 pytestmark = pytest.mark.cluster
-SECRET = "s3cr3t-s3cr3t"
 SHORT = {"checkpoint": {"every": "5 updates"}, "reproducible": True}
-
-
-class Server:
-    def __init__(self, folder):
-        with ExitStack() as stack:  # held together, so that all differ
-            held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
-            ports = iter([listener.getsockname()[1] for listener in held])
-        self.command = [program("weed"), "server", f"-dir={folder}", "-s3", "-s3.port.iceberg=0"]
-        self.command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
-        self.command += ["-master.volumeSizeLimitMB=16", "-volume.max=0"]
-        for part in ("master", "volume", "filer", "s3"):
-            self.port = next(ports)
-            self.command += [f"-{part}.port={self.port}", f"-{part}.port.grpc={next(ports)}"]
-
-    def uri(self, path, port=None):
-        query = f"endpoint_override=127.0.0.1:{port or self.port}&scheme=http&region=us-east-1"
-        return f"s3://key:{SECRET}@{path}?{query}"
-
-    def start(self):
-        environment = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": SECRET}
-        quiet = subprocess.DEVNULL
-        self.process = subprocess.Popen(self.command, env=environment, stdout=quiet, stderr=quiet)
-        self.files, _ = fs.FileSystem.from_uri(self.uri("bucket") + "&allow_bucket_creation=true")
-        deadline = time.monotonic() + 120
-        while True:
-            try:
-                self.files.create_dir("bucket")
-                with self.files.open_output_stream("bucket/ready") as stream:
-                    return stream.write(b"yes")
-            except OSError:
-                assert time.monotonic() < deadline and self.process.poll() is None
-                time.sleep(0.3)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("s3"))
-    server.start()
-    yield server
-    server.kill()
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +74,7 @@ def test_a_wrong_bucket_or_endpoint_is_named(server):
     with pytest.raises(ds.InputError, match="run_dir: there is no bucket 'nowhere'"):
         train(server.uri("nowhere/run"))
     with pytest.raises(ds.InputError, match="run_dir: cannot reach s3://bucket/run"):
-        train(server.uri("bucket/run", port=free_port()))
+        train(uri("bucket/run", free_port()))
 
 
 def test_a_short_outage_is_waited_out_and_a_long_one_loses_no_commit(server, unbroken, monkeypatch):
@@ -145,4 +96,23 @@ def test_a_short_outage_is_waited_out_and_a_long_one_loses_no_commit(server, unb
         train(run, callbacks=[outage], **SHORT)
     server.start()
     assert read_run(run).result.spent.updates >= 15
+    assert essence(train(run, **SHORT)) == unbroken
+
+
+def test_a_refused_upload_fails_the_run_and_deletes_nothing(proxy, unbroken, monkeypatch):
+    def full(request):
+        if request.key.endswith(".h5") and request.kind in ("PutObject", "UploadPart"):
+            return Refuse(403, "QuotaExceeded")
+        return None
+
+    monkeypatch.setattr(writer, "OUTAGE_SECONDS", 0)
+    run = proxy.uri("bucket/quota")
+    train(run, stop={"max_epochs": 1}, **SHORT)
+    before = Folder(run).names("snapshots")
+    proxy.fault = full
+    with pytest.raises(ds.RunError, match="The last commit is whole"):
+        train(run, **SHORT)
+    proxy.fault = lambda request: None
+    assert set(Folder(run).names("snapshots")) <= set(before)
+    assert read_run(run, verify=("current", "candidate")).result.spent.updates == 11
     assert essence(train(run, **SHORT)) == unbroken
