@@ -16,6 +16,8 @@ from distsess.planning.rehearse import FirstWindow, Rehearsal
 from distsess.verify import Check, Verification
 from docs.generate_configuration import choices_of, sections
 
+LISTED = Path(__file__).parent / "surface.txt"
+
 
 def python_names():
     for name in ds.__all__:
@@ -71,4 +73,8 @@ def surface():
 
 
 def test_the_public_surface_is_the_listed_one():
-    assert surface() == (Path(__file__).parent / "surface.txt").read_text().splitlines()
+    assert surface() == LISTED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    LISTED.write_text("".join(f"{line}\n" for line in surface()))

@@ -102,6 +102,8 @@ class OptimizerConfig(Named):
     """Add `l2 * weight` to the gradient."""
     momentum_time_constant: Positive | None = None
     """Momentum in samples: it is `exp(-batch / this)`. For SGD and the Adam family."""
+    skip_spikes: bool = False
+    """Skip an update whose loss or gradient norm is far above the recent ones. False warns."""
 
 
 class TestConfig(Section):
@@ -163,6 +165,8 @@ class StopConfig(Section):
     """`annealing-count` stops at the plateau after this many."""
     max_rollbacks: Natural = 30
     """A hard cap under every rule, divergence included."""
+    max_skips: Natural = 10
+    """How many updates that are not finite may be skipped before the run fails."""
     min_epochs: Natural = 1
     """No rule stops the run within these epochs."""
     max_epochs: Count | None = 100

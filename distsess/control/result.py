@@ -1,6 +1,6 @@
 """What `train` returns and `status` prints."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 RunState = Literal["running", "finished", "interrupted", "failed"]
@@ -34,6 +34,14 @@ class Rollback:
 
 
 @dataclass(frozen=True)
+class Skip:
+    spent_updates: int
+    cause: str
+    samples: list[int]
+    """Those at fault, by their index in the training set."""
+
+
+@dataclass(frozen=True)
 class Candidate:
     path: str
     epoch: int
@@ -59,6 +67,7 @@ class Result:
     test: dict[str, float] | None
     weights_sha256: str | None
     tracking: Tracking | None
+    skipped: list[Skip] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -7,7 +7,7 @@ from typing import Any
 
 from distsess.control.config import Config
 from distsess.control.durations import Clock
-from distsess.control.result import Rollback, Spent, Validation
+from distsess.control.result import Rollback, Skip, Spent, Validation
 from distsess.control.sums import Sums
 from distsess.control.timeline import Progress
 
@@ -81,6 +81,7 @@ class State:
 
     validations: list[Validation] = field(default_factory=list)
     rollbacks: list[Rollback] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
     test: dict[str, float] | None = None
     tallies: dict[str, Tally] = field(default_factory=dict)
     epoch_sums: Sums = field(default_factory=dict)

@@ -14,7 +14,7 @@ from distsess.control.state import State
 from distsess.errors import InputError, RunError
 from distsess.store.folder import Folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Every stored name holds the commit that wrote it and that commit's attempt.
 _STAMP = re.compile(r"(?:commits|history|snapshots)/(?:update\d+-)?(\d+)-(\d+)\.")
 
@@ -101,8 +101,16 @@ def read_manifest(folder: Folder, stamp: Stamp) -> Manifest:
     if _sealed(text) != data:
         raise DamageError(f"{where} is damaged")
     body = json.loads(text)
-    check_version(body.pop("format_version"), where)
+    check_version(version := body.pop("format_version"), where)
+    if version == 1:
+        _upgrade_format_1(body)
     return _adapter().validate_python(body)
+
+
+def _upgrade_format_1(body: dict[str, Any]) -> None:
+    """Gives keys that it did not have their defaults, so that they do not look changed."""
+    body["config"]["stop"]["max_skips"] = 10
+    body["config"]["optimizer"]["skip_spikes"] = body["recipe"]["optimizer.skip_spikes"] = False
 
 
 def _sealed(text: bytes) -> bytes:

@@ -93,4 +93,5 @@ def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str 
         test=state.test,
         weights_sha256=current.weights_sha256 if current else None,
         tracking=tracking,
+        skipped=list(state.skipped),
     )

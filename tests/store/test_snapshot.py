@@ -56,7 +56,7 @@ def test_a_copy_takes_the_memory_of_the_last_only_once_nothing_shares_that():
 def test_plain_h5py_reads_the_weights_and_they_give_the_hash(tmp_path):
     result = train(tmp_path, Toy(validation=0), stop={"max_epochs": 1})
     with h5py.File(result.candidate.path) as file:
-        assert file.attrs["format_version"] == 1
+        assert file.attrs["format_version"] == 2
         assert file["optimizer/state/0.weight/exp_avg"].shape == (8, 3)
         data = b"".join(file["model"][name][()].tobytes() for name in sorted(file["model"]))
     assert hashlib.sha256(data).hexdigest() == result.weights_sha256
@@ -82,7 +82,7 @@ def test_a_run_of_format_1_opens_and_resumes(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT_VERSION", 2)
+        patch.setattr(manifest, "FORMAT_VERSION", 3)
         train(tmp_path, stop={"max_updates": 2})
-    with pytest.raises(ds.InputError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ds.InputError, match=r"format version 3.*Upgrade"):
         train(tmp_path)
