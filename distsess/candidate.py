@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from distsess.control.config import Config, Named
+from distsess.control.config_text import flattened
 from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.result import Result
@@ -25,7 +26,7 @@ from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Dataset, Task
 from distsess.engine.weights import load_model
 from distsess.errors import InputError
-from distsess.redaction import HIDDEN
+from distsess.redaction import HIDDEN, is_secret
 from distsess.store.record import candidate_file
 from distsess.store.snapshot import read_snapshot
 from distsess.tasks.language_model.text_task import TextTask
@@ -129,9 +130,7 @@ def open_snapshot(
 def _recorded_task(recorded: Named | None, name: str | None) -> Task:
     """Code is imported only when the caller names it, never because a stored file does."""
     if name is not None:
-        return build_task(
-            Named(name=name, **_without_secrets(recorded.arguments if recorded else {}))
-        )
+        return _built_without_secrets(name, recorded.arguments if recorded else {})
     if recorded and recorded.name in BUILT_IN and not recorded.arguments.get("factory"):
         return build_task(recorded)
     raise InputError(
@@ -140,16 +139,29 @@ def _recorded_task(recorded: Named | None, name: str | None) -> Task:
     )
 
 
-def _without_secrets(arguments: Any, key: str = "task") -> Any:
-    if not isinstance(arguments, dict):
-        return arguments
-    hidden = [name for name, value in arguments.items() if value == HIDDEN]
-    for name in hidden:
-        logging.getLogger("distsess").warning(
-            "%s.%s is named like a secret, so it was not stored. Loading leaves it out.", key, name
-        )
-    kept = ((name, value) for name, value in arguments.items() if name not in hidden)
-    return {name: _without_secrets(value, f"{key}.{name}") for name, value in kept}
+def _built_without_secrets(name: str, arguments: dict[str, Any]) -> Task:
+    """A default stands in for what was not stored, or else the placeholder does."""
+    for key, value in flattened(arguments).items():
+        if HIDDEN in str(value):
+            logging.getLogger("distsess").warning(
+                "task.%s is named like a secret or holds one, which was not stored. If the task "
+                "needs it, build the task in Python and pass it as task=.",
+                key,
+            )
+    if (known := _without_hidden(arguments)) != arguments:
+        with suppress(InputError, LookupError, TypeError):  # the ways to miss an argument
+            return build_task(Named(name=name, **known))
+    return build_task(Named(name=name, **arguments))
+
+
+def _without_hidden(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_hidden(item) for key, item in value.items() if not _is_hidden(key, item)}
+
+
+def _is_hidden(key: str, value: Any) -> bool:
+    return bool(value == HIDDEN or (value and is_secret([key], value) and HIDDEN in str(value)))
 
 
 def _one_each(outputs: Any, samples: int) -> dict[str, Any]:

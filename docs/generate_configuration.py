@@ -34,6 +34,25 @@ values, nested {config_text.MAX_DEPTH} deep.
 | `DISTSESS_CACHE` | where converted data is kept, by default `~/.cache/distsess`. \
 Nothing prunes it; delete it when no run is live |
 | `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_ENDPOINT_URL` | reach `s3://` |
+
+## Secrets
+
+A secret is stored and shown as `***`. It is never compared at a resume, so it can be rotated.
+`submit` and `manifest` refuse one: have the task read it from the environment.
+
+| Hidden | Examples | Kept |
+|---|---|---|
+| anything but a flag under a secret's name, in any case and at any depth | `db_password`, \
+`apiKey`, `wandb_token`, `token`, `credentials`, `Authorization` | `eos_token`, `max_tokens`, \
+`sort_key`, `password_file`, a table's columns |
+| text under another `..._token`, and random text under another `..._key` | `acme_token: abcd` | \
+`think_token: <think>`, `text_key: body` |
+| credentials inside text | `s3://ID:KEY@bucket`, `host=db password=...`, a signed URL's signature \
+and dates | the rest of the text |
+| the value of a secret variable, if it is too long to be there by chance | 16 characters, or 12 \
+of mixed kinds | `postgres-docs`, when a password is `postgres` |
+
+If an ordinary argument is taken for a secret, give it another name.
 """
 
 

@@ -1,6 +1,11 @@
+import json
+import time
+
 import pytest
 
-from distsess.redaction import redact, redact_tree
+import distsess as ds
+from distsess.control.config_text import flattened
+from distsess.redaction import redact, redact_dotted, redact_tree
 
 
 @pytest.mark.parametrize("password", ["pa#ss", "pa/ss", "pa?ss", "pa@ss", "pa:ss", "1234"])
@@ -16,3 +21,129 @@ def test_an_at_sign_in_a_path_is_no_secret(uri):
 def test_a_column_may_have_a_secrets_name():
     task = {"token": "abc", "types": {"token": "category"}, "reader": {"rename": {"secret": "s"}}}
     assert redact_tree(task) == task | {"token": "***"}
+
+
+SECRET_NAMES = """
+    password PASSWORD passwd pwd pass passphrase db_password dbPassword DB-PASSWORD db.password
+    PGPASSWORD db_pass password2 password_for_db secret client_secret clientSecret secrets
+    secret_key SECRET_KEY_B64 api_key apiKey APIKey apikey X-Api-Key api_keys APIKeys api_key_openai
+    OPENAI_API_KEY openai_key wandb_key private_key privateKey ssh_key AccountKey license_key
+    aws_secret_access_key aws_access_key_id token wandb_token github_token hfToken HUGGINGFACE_TOKEN
+    accesstoken refresh_token sas_token api_tokens token_hf github_pat auth Authorization Cookie
+    credentials creds credentials_json slack_webhook_url
+"""
+ORDINARY_NAMES = """
+    eos_token bos_token pad_token unk_token mask_token cls_token eosToken EOS_TOKEN image_token
+    start_of_turn_token max_tokens max_new_tokens tokens special_tokens tokenizer tokenizer_name
+    pad_token_id token_dropout token_type sort_key key keys text_key label_key primary_key
+    session_key key_dim num_key_value_heads keywords monkey forward_pass low_pass passes bypass
+    passage author secretary secret_name password_file api_key_env credentials_path auth_type
+    private access api_base
+"""
+
+
+@pytest.mark.parametrize("name", SECRET_NAMES.split())
+def test_a_secrets_name_hides_any_value_at_any_depth(name):
+    for value, hidden in [
+        ("FAKE", "***"),
+        (914141414, "***"),
+        (["FAKE", "FAKE"], ["***", "***"]),
+        ({"user": "FAKE", "more": [1]}, {"user": "***", "more": ["***"]}),
+        ({"FAKE7FAKE": "alice"}, "***"),
+    ]:
+        assert redact_tree({"a": [{"b": {name: value}}]}) == {"a": [{"b": {name: hidden}}]}
+        assert redact_dotted(flattened({"a": {name: value}})) == flattened({"a": {name: hidden}})
+    assert redact(f"a=1 {name}=FAKE b=2") == f"a=1 {name}=*** b=2"
+
+
+@pytest.mark.parametrize("name", ORDINARY_NAMES.split())
+def test_an_ordinary_argument_stays(name):
+    for value in ("answer", 7, ["first", "second"], {"size": 3}, f"{name}=answer"):
+        assert redact_tree({"task": {name: value}}) == {"task": {name: value}}
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        {"use_auth_token": True, "token": None, "password": "", "api_keys": []},
+        {"think_token": "<think>", "turn_token": "[TURN]", "join_token": "@@", "null_token": 3},
+        {"max_api_tokens": 100, "loss_per_token": 0.5, "acme_key": "input_ids_of_the_2nd_turn"},
+        {"reader": {"dimensions": {"password": 9}}, "inputs": {"auth": ["secret", "token"]}},
+        {"train": {"data/secret": 0.5, "password.txt": 0.5}},
+        {"prompt": "Bearer of news: what is the password? The secret: none."},
+        {"url": "https://host/a?versionId=3&expires=9", "filter": "token == 3"},
+    ],
+)
+def test_what_only_looks_like_a_secret_stays(kept):
+    assert redact_tree(kept) == kept
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        {"acme_token": "$", "acme_key": "$", "wandb": {"key": "$"}, "api": {"keys": ["$"]}},
+        {"env": [{"name": "API_KEY", "value": "$"}, {"name": "MODE", "value": "fast"}]},
+        {"arguments": ["--token", "$", "--size", "3", "--password=$"]},
+        "host=db password=$ user=me",
+        "host=db password = '$' user=me",
+        "Server=db;Uid=me;Pwd=$;Encrypt=yes",
+        "AccountName=me;AccountKey=$;EndpointSuffix=core.windows.net",
+        "jdbc:mysql://db/x?user=me&pwd=$&ssl=1",
+        '{"user": "me", "private_key": "$"}',
+        "fetch --api-key $ --size 3",
+        "Authorization: Basic $",
+        "Bearer $",
+        "https://b.s3.amazonaws.com/a?versionId=3&X-Amz-Date=$&X-Amz-Signature=$",
+        "https://me.blob.core.windows.net/a?se=$&sig=$",
+        "https://storage.googleapis.com/a?Expires=$&Signature=$",
+    ],
+    ids=str,
+)
+def test_a_secret_is_cut_out_of_its_surroundings(template):
+    given, hidden = (
+        json.loads(json.dumps(template).replace("$", value))
+        for value in ("FAKE0123456789abcdefFAKE", "***")
+    )
+    assert redact_tree(given) == hidden == redact_tree(hidden)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password='a FAKE b'",
+        "Pwd={a;FAKE};",
+        "password=a&b,FAKE",
+        f"-----BEGIN RSA PRIVATE KEY{'-' * 5}\nFAKE\n-----END RSA PRIVATE KEY-----",
+        "hf_" + "FAKE" * 9,
+    ],
+)
+def test_all_of_an_awkward_secret_goes(text):
+    assert "FAKE" not in redact(text)
+
+
+def test_credentials_go_from_keys_too():
+    assert redact_tree({"s3://id:FAKE@bucket/a": 1}) == {"s3://bucket/a": 1}
+
+
+def test_a_refusal_does_not_quote_the_start_of_a_secret():
+    with pytest.raises(ds.InputError) as refusal:
+        ds.Config(run_dir=[f"s3://id:{'FAKE' * 30}@bucket"])
+    assert "FAKE" not in str(refusal.value)
+
+
+def test_a_variable_is_hidden_in_the_record_only_if_it_is_not_there_by_chance(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    monkeypatch.setenv("ACME_TOKEN", "FAKE01234FAKE")
+    monkeypatch.setenv("PWD", str(tmp_path))
+    given = ["postgres-docs", f"{tmp_path}/data", "login FAKE01234FAKE"]
+    assert redact_tree(given) == [*given[:2], "login ***"]
+    assert redact("wrong: postgres") == "wrong: ***"
+
+
+@pytest.mark.parametrize("piece", ["://a:", "?key", "a", "a_", "token='", "a_key=", "x-", "--a "])
+def test_long_text_takes_no_long_time(piece):
+    began = time.process_time()
+    redact_tree({piece * 20_000: piece * 20_000})
+    assert time.process_time() - began < 2

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from distsess.errors import InputError, suggestion
+from distsess.redaction import redact_tree
 
 _MOST_FAULTS = 50
 
@@ -68,7 +69,8 @@ def _explain(error: ValidationError, data: Any, key: str = "") -> InputError:
     """One line for each faulty key."""
     lines: dict[str, str] = {}
     for detail in error.errors()[:_MOST_FAULTS]:
-        lines.setdefault(".".join(filter(None, [key, *_path(detail, data)])), _problem(detail))
+        path = _path(detail, data)
+        lines.setdefault(".".join(filter(None, [key, *path])), _problem(detail, path))
     # Each branch of a union complains; the one that got furthest is the one that was meant.
     deepest = [at for at in lines if not any(other.startswith(f"{at}.") for other in lines)]
     return InputError("\n".join(f"{at}: {lines[at]}" if at else lines[at] for at in deepest))
@@ -89,7 +91,7 @@ def _path(detail: ErrorDetails, data: Any) -> list[str]:
     return path
 
 
-def _problem(detail: ErrorDetails) -> str:
+def _problem(detail: ErrorDetails, path: list[str]) -> str:
     if detail["type"] == "missing":
         return "this key is required"
     message = detail["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
@@ -97,4 +99,4 @@ def _problem(detail: ErrorDetails) -> str:
         message = "expected a mapping of keys to values"
     if isinstance(detail["input"], Mapping | BaseModel):
         return message
-    return f"{message} (got {repr(detail['input'])[:80]})"
+    return f"{message} (got {repr(redact_tree(detail['input'], path))[:80]})"

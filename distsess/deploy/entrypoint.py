@@ -11,7 +11,7 @@ import yaml
 from distsess.control.config import Config
 from distsess.errors import InputError
 from distsess.files import is_remote
-from distsess.redaction import redact, redact_tree
+from distsess.redaction import redact_tree
 
 MAX_BYTES = 100_000  # Linux takes 128 KiB in one argument, and KubeRay adds to the command
 _TRAIN = 'exec distsess train /dev/stdin <<<"$0"'
@@ -34,24 +34,21 @@ def entrypoint(config: Config) -> str:
 
 
 def _refuse_secrets(given: dict[str, Any]) -> None:
-    if keys := list(_keys_with_secrets(given)):
+    if keys := list(_keys_with_secrets(given, redact_tree(given))):
         raise InputError(
             f"{', '.join(keys)}: holds a secret, and a job's configuration is shown to everyone "
             "who can list jobs. Set it in the cluster's environment instead, as "
-            "AWS_SECRET_ACCESS_KEY or MLFLOW_TRACKING_PASSWORD for example"
+            "AWS_SECRET_ACCESS_KEY or MLFLOW_TRACKING_PASSWORD for example. If it is no secret, "
+            "give the argument another name"
         )
 
 
-def _keys_with_secrets(section: dict[Any, Any]) -> Iterator[str]:
-    for key, value in section.items():
-        if isinstance(value, dict) and redact(str(key)) == str(key):
-            yield from (f"{key}.{inner}" for inner in _keys_with_secrets(value))
-        elif redact(str(key)) != str(key) or _hides_something({key: value}):
-            yield str(key)
-
-
-def _hides_something(entry: dict[Any, Any]) -> bool:
-    return _as_inert_yaml(redact_tree(entry)) != _as_inert_yaml(entry)
+def _keys_with_secrets(given: Any, redacted: Any, key: str = "") -> Iterator[str]:
+    if isinstance(given, dict) and isinstance(redacted, dict) and given.keys() == redacted.keys():
+        for name, value in given.items():
+            yield from _keys_with_secrets(value, redacted[name], f"{key}.{name}")
+    elif _as_inert_yaml(given) != _as_inert_yaml(redacted):
+        yield key.removeprefix(".")
 
 
 def _refuse_what_would_be_lost(config: Config) -> None:
@@ -69,6 +66,9 @@ def _refuse_what_would_be_lost(config: Config) -> None:
 class _Dumper(yaml.SafeDumper):
     """Puts all but the plainest text in double quotes, where any character can be escaped."""
 
+    def ignore_aliases(self, data: Any) -> bool:
+        return True  # or a list that is given twice would differ from its redacted copy
+
     def choose_scalar_style(self) -> str:
         style = super().choose_scalar_style()
         return '"' if style == "'" else style
@@ -82,7 +82,7 @@ _Dumper.add_representer(
 )
 
 
-def _as_inert_yaml(data: dict[Any, Any]) -> str:
+def _as_inert_yaml(data: Any) -> str:
     """Kubernetes expands `$(NAME)` in a command even inside shell quotes, so no `$` is left."""
     text = yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=MAX_BYTES)
     return text.replace("$", r"\x24").replace("'", r"\x27")

@@ -1,7 +1,10 @@
 """The recipe: whatever decides the weights, and so may not change when a run resumes."""
 
 import json
+import re
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from distsess.control.config_text import flattened
 from distsess.control.plan import Plan
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.redaction import HIDDEN, SHORTEST_VARIABLE, is_secret, redact_dotted, redact_tree
 from distsess.store.manifest import Manifest
 from distsess.tasks.registry import BUILT_IN
 
@@ -49,21 +53,63 @@ def recipe_of(plan: Plan, task: Task, initial: str | None) -> dict[str, Any]:
     return recipe
 
 
-def refuse_changes(recipe: Mapping[str, Any], stored: Manifest, run_dir: str) -> None:
-    state = stored.state
+def differences(recipe: Mapping[str, Any], stored: Manifest) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each key that has changed. Secrets play no part."""
+    old, new, state = without_secrets(stored).recipe, redact_dotted(recipe), stored.state
     # A wrong validation.metric shows only at the first reading, and must be mendable then.
     unvalidated = not (state.candidate or (state.window and state.window.readings))
-    changes = [
-        f"\n  {key}: {json.dumps(stored.recipe.get(key))} -> {json.dumps(recipe.get(key))}"
-        for key in sorted(recipe.keys() | stored.recipe.keys())
-        if recipe.get(key) != stored.recipe.get(key)
+    return {
+        key: (old.get(key), new.get(key))
+        for key in sorted(old.keys() | new.keys())
+        if not _alike(old.get(key), new.get(key), key.split("."))
         and not (unvalidated and key.startswith("validation."))
+    }
+
+
+def refuse_changes(recipe: Mapping[str, Any], stored: Manifest, run_dir: str) -> None:
+    changes = [
+        f"\n  {key}: {json.dumps(old)} -> {json.dumps(new)}"
+        for key, (old, new) in differences(recipe, stored).items()
     ]
     if changes:
         raise InputError(
             f"{run_dir} holds a run with another recipe:{''.join(changes)}\nPut these back, "
             "choose another run_dir, or pass --fresh to set the old run aside."
         )
+
+
+def without_secrets(stored: Manifest) -> Manifest:
+    """Format 1 holds some in the clear."""
+    recipe = redact_dotted(stored.recipe)
+    # A file that stands under a secret's name is still compared, by its content.
+    if hidden := _digests_in(stored.recipe) - _digests_in(recipe):
+        recipe["other files"] = sorted([*recipe["other files"], *hidden])
+    return replace(stored, config=redact_tree(stored.config), recipe=recipe)
+
+
+def _digests_in(recipe: Mapping[str, Any]) -> set[str]:
+    return set(re.findall(r"sha256 [0-9a-f]{64}", json.dumps(recipe)))
+
+
+def _alike(old: Any, new: Any, path: list[str]) -> bool:
+    if old == new or is_secret(path, old) or is_secret(path, new):
+        return True
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_alike(old.get(key), new.get(key), [*path, key]) for key in old | new)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(partial(_alike, path=path), old, new))
+    texts = isinstance(old, str) and isinstance(new, str)
+    return texts and (_could_stand_for(old, new) or _could_stand_for(new, old))
+
+
+def _could_stand_for(redacted: str, text: str) -> bool:
+    """Whether some environment would hide enough of `text` to leave `redacted`."""
+    first, *rest = map(re.escape, redacted.split(HIDDEN))
+    if not rest:
+        return False
+    gap = f"(?:{re.escape(HIDDEN)}|.{{{SHORTEST_VARIABLE},}}?)"
+    middle = "".join(f"(?>{gap}{piece})" for piece in rest[:-1])
+    return bool(re.fullmatch(first + middle + gap + rest[-1], text, re.DOTALL))
 
 
 def _input_files(config: Config, task: Task) -> list[str]:
