@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from distsess.control.events import Finished as Finished
     from distsess.control.events import RolledBack as RolledBack
     from distsess.control.events import Save as Save
+    from distsess.control.events import Skipped as Skipped
     from distsess.control.events import Started as Started
     from distsess.control.events import Stop as Stop
     from distsess.control.events import Trained as Trained
@@ -41,8 +42,8 @@ _NAMES = {
     "candidate": "load",
     "control.config": "BatchConfig CheckpointConfig ClusterConfig Config OptimizerConfig "
     "ScheduleConfig StopConfig TestConfig TrackingConfig ValidationConfig",
-    "control.events": "Anneal Committed EpochEnded Event Finished RolledBack Save Started Stop "
-    "Trained Validated",
+    "control.events": "Anneal Committed EpochEnded Event Finished RolledBack Save Skipped Started "
+    "Stop Trained Validated",
     "control.result": "Result",
     "control.sums": "Sum",
     "engine.task": "Task",

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from distsess.control.commands import Commit, Evaluate, Finish, Restore, Snapshot, Train
+from distsess.control.commands import Commit, Diagnose, Evaluate, Finish, Restore, Snapshot, Train
 from distsess.engine.replica import Replica
 from distsess.leader import Leader
 
@@ -19,6 +19,8 @@ def run(replica: Replica, leader: Leader | None, still_alive: Callable[[], None]
         match command:
             case Train():
                 outcome = replica.train(command)
+            case Diagnose():
+                outcome = replica.diagnose(command, still_alive)
             case Evaluate():
                 outcome = replica.evaluate(command)
             case Snapshot(key) if leader:

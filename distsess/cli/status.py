@@ -31,7 +31,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
 
 
 def _lines(record: "RunRecord") -> list[str]:
-    from distsess.control.events import RolledBack, Validated
+    from distsess.control.events import RolledBack, Skipped, Validated
     from distsess.tracking.console_lines import conclusion, describe
 
     result, at, validation = (
@@ -39,16 +39,22 @@ def _lines(record: "RunRecord") -> list[str]:
         record.manifest.state.progress,
         record.config["validation"],
     )
-    decisions = [e for e in record.history() if isinstance(e, Validated | RolledBack)]
+    decisions = [
+        event
+        for event in record.history()
+        if isinstance(event, Validated | RolledBack)
+        or (isinstance(event, Skipped) and not event.known)
+    ]
     lines = [f"({len(decisions) - _LATEST} earlier decisions)"] * (len(decisions) > _LATEST)
     lines += [str(describe(event)) for event in decisions[-_LATEST:]]
-    if decisions:
+    if result.validations:
         patience = validation["patience"]
         lines.append(
             f"A value is the {validation['statistic']} of up to {validation['readings']} readings "
             f"and must beat the candidate by {validation['min_improvement']:.2%}; "
             + ("no miss rolls back." if patience is None else f"miss {patience + 1} rolls back.")
         )
+    if decisions:
         lines.append("")
     headline, *rest = conclusion(result)
     lines.append(headline + (f": {_REASONS[result.reason]}" if result.reason in _REASONS else ""))

@@ -5,7 +5,8 @@ A set of weights is known by its key: the updates spent when it was reached.
 
 from dataclasses import dataclass
 
-from distsess.control.result import RunState
+from distsess.control.result import RunState, SkipCause
+from distsess.control.spikes import Levels, Peaks
 from distsess.control.sums import Sums
 from distsess.control.timeline import Progress
 
@@ -16,6 +17,29 @@ class Train:
     updates: int
     scale: float
     sample_budget: int | None
+    peaks: Peaks | None = None
+    """Given if a spike is to halt the leg."""
+
+
+@dataclass(frozen=True)
+class Diagnose:
+    """Find the samples at fault in the update that halted a leg."""
+
+    start: Progress
+    size: int
+    cause: SkipCause
+    controls: list[int]
+    """Samples from outside the batch, which tell bad data from bad weights."""
+    limits: Levels
+    """The mean loss and the gradient norm that make this batch a spike."""
+
+
+@dataclass(frozen=True)
+class Omit:
+    """Pass over an update that holds a named sample. The ranks have nothing to do."""
+
+    start: Progress
+    size: int
 
 
 @dataclass(frozen=True)
@@ -48,7 +72,7 @@ class Finish:
     pass
 
 
-Command = Train | Evaluate | Snapshot | Restore | Commit | Finish
+Command = Train | Diagnose | Omit | Evaluate | Snapshot | Restore | Commit | Finish
 
 
 @dataclass(frozen=True)
@@ -58,6 +82,7 @@ class Step:
     samples: int
     sums: Sums
     gradient_norm: float = 0.0
+    levels: Levels = (0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -66,5 +91,12 @@ class Leg:
 
     steps: list[Step]
     data_seconds: float = 0.0
-    diverged_on: list[int] | None = None
-    """The samples of the update after `steps`, if its loss or gradient was not finite."""
+    halted: SkipCause | None = None
+    """Why the update after `steps` was not taken. It has changed nothing."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    samples: list[int]
+    ruined: bool = False
+    """No sample, in the batch or outside it, gives a finite result with these weights."""

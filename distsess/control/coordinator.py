@@ -7,9 +7,12 @@ from typing import Any
 from distsess.control.commands import (
     Command,
     Commit,
+    Diagnose,
+    Diagnosis,
     Evaluate,
     Finish,
     Leg,
+    Omit,
     Restore,
     Snapshot,
     Step,
@@ -17,14 +20,17 @@ from distsess.control.commands import (
 )
 from distsess.control.criterion import Criterion, Statistic
 from distsess.control.durations import Duration
-from distsess.control.events import Anneal, Event, Request, RolledBack, Save, Stop
+from distsess.control.events import Anneal, Event, Request, RolledBack, Save, Skipped, Stop
 from distsess.control.judge import Judge
 from distsess.control.plan import Plan
 from distsess.control.reporter import Reporter, Summarize
+from distsess.control.result import Skip
+from distsess.control.skipper import RUINED, Skipper
 from distsess.control.state import State
 from distsess.control.stoppers import budget_ends, finish_reason
 from distsess.control.sums import added
 from distsess.control.timeline import Progress
+from distsess.errors import RunError
 
 LEG_SECONDS = 0.5
 """How long the ranks work between commands. It bounds the delay of a stop and changes no result."""
@@ -45,6 +51,7 @@ class Coordinator:
         self.reporter = Reporter(plan, state, summarize, cadences)
         criterion = Criterion(plan.config.validation, statistic)
         self._judge = Judge(plan, state, criterion, self.reporter, base_rate)
+        self._skipper = Skipper(plan, state)
 
         # What follows describes these processes rather than the run, so no commit holds it.
         self._loaded = 0
@@ -53,34 +60,56 @@ class Coordinator:
         self._leg_lengths: dict[str | None, int] = {}
         self._commit_due = self._commit_now = self._ended = False
         self._interruption: str | None = None
+        self._halted: Diagnose | None = None  # unspent so far: after a kill it simply halts again
+        self._failure: str | None = None  # raised once the work before it is committed
 
     def next_command(self) -> Command:
         state, judge = self.state, self._judge
+        if self._ended and self._failure:
+            raise RunError(self._failure)
         if self._ended:
             return Finish()
+        if self._failure:
+            return self._commit(Commit("failed", self._failure))
         if self._interruption:
             return self._commit(Commit("interrupted", self._interruption))
         if self._commit_now:
             return self._commit(Commit("running"))
+        reason = finish_reason(self.plan, state)
+        if state.faults.ruined and (reason or judge.needs_centre()):
+            at = state.progress
+            raise RunError(f"At epoch {at.epoch}, update {at.update}, {RUINED}")
+        if reason and (untrained := self._skipper.untrained()):
+            raise RunError(untrained)
         if judge.needs_centre():
             return self._on(state.current, Snapshot(state.current))
         if split := judge.split_to_read():
             return self._on(state.current, self._evaluate(split))
-        reason = finish_reason(self.plan, state)
         to_test = state.candidate if "test" in self.plan.samples and state.test is None else None
         if reason and not to_test:
             return self._commit(Commit("finished", reason))
-        if self._commit_due or (reason and state.current not in self._captured):
+        # Ruined weights must not replace the commit that an amended run would go on from.
+        due = self._commit_due and not state.faults.ruined
+        if due or (reason and state.current not in self._captured):
             return self._commit(Commit("running"))
         if reason and to_test:
             return self._on(to_test.key, self._evaluate("test"))
-        return self._on(state.current, self._train())
+        update = self._halted or self._skipper.around_named(self._train())
+        if isinstance(update, Omit) and (blockage := self._skipper.blockage(update.start)):
+            self._failure = blockage
+            return self.next_command()
+        return self._on(state.current, update)
 
     def record(self, command: Command, outcome: Any, seconds: float) -> list[Event]:
         before, events = self.state.clock, []
         match command:
             case Train():
                 events = self._trained(command, outcome, seconds)
+            case Diagnose():
+                self.reporter.count_time("step", seconds)
+                events = self._diagnosed(command, outcome)
+            case Omit():
+                events = self._skipped(command, self._skipper.skip_named(command))
             case Evaluate():
                 self.reporter.count_time("validation", seconds)
                 events = self._evaluated_more(command, outcome, seconds)
@@ -131,7 +160,8 @@ class Coordinator:
             events = [*events, *judge.verdict()]
             self._commit_due = True
         events = [*events, *judge.leave_plateau()]
-        self._commit_due |= any(isinstance(event, RolledBack) for event in events)
+        if any(isinstance(event, RolledBack) for event in events):
+            self._commit_due, self._halted, self._failure = True, None, None
         if finish_reason(self.plan, self.state):
             judge.close_here()
             if self.state.judged == self.state.current:  # until then a verdict may roll back
@@ -159,32 +189,65 @@ class Coordinator:
                 ends.append(Duration(state.in_progress(due, every.unit), every.unit))
         updates = timeline.until(start, *ends).updates - start.updates
         budget = config.stop.max_samples and config.stop.max_samples - state.spent.samples
-        return Train(start, updates, state.scale, budget)
+        return Train(start, updates, state.scale, budget, self._skipper.peaks)
 
     def _trained(self, command: Train, leg: Leg, seconds: float) -> list[Event]:
-        state, reporter = self.state, self.reporter
-        updates = len(leg.steps) + (leg.diverged_on is not None)
-        samples = sum(step.samples for step in leg.steps) + len(leg.diverged_on or ())
-        spent = state.spent
-        state.spent = replace(
-            spent, updates=spent.updates + updates, samples=spent.samples + samples
-        )
-        state.progress = command.start.after(samples, updates)
-        state.current = self._loaded = state.spent.updates
-        self._judge.refresh_rate()
-        self._pace(None, updates, seconds)
+        reporter, updates = self.reporter, len(leg.steps)
+        samples = sum(step.samples for step in leg.steps)
+        if leg.steps:
+            self._spend(command.start, samples, updates)
+        self._pace(None, updates + bool(leg.halted), seconds)
         reporter.count_time("data", leg.data_seconds)
         reporter.count_time("step", seconds - leg.data_seconds)
         reporter.count_steps(leg.steps)
-        if leg.diverged_on is not None:
-            what = (
-                f"the loss or gradient on training samples {_listed(leg.diverged_on)} is not finite"
-            )
-            return [*self._judge.diverged(what), *reporter.summaries(closing=False)]
-        ends_epoch = self.plan.training.ends_epoch(state.progress)
-        state.epochs_ended += ends_epoch
-        events: list[Event] = [*reporter.summaries(closing=False)]
-        return [*events, reporter.epoch_ended()] if ends_epoch else events
+        self._skipper.watch(command.start, leg.steps)
+        if not leg.halted:
+            return self._summaries()
+        budget = command.sample_budget and command.sample_budget - samples
+        start, size = next(
+            self.plan.training.batches(command.start.after(samples, updates), budget)
+        )
+        if leg.halted == "non-finite" and not self._judge.obstacle_at(start.updates + 1):
+            self._spend(start, size)
+            events = self._judge.diverged("the loss or gradient is not finite")
+            events += reporter.summaries(closing=False)
+            reporter.restart_empty_tallies()
+            return events
+        self._halted = self._skipper.diagnose(start, size, leg.halted)
+        return []
+
+    def _diagnosed(self, command: Diagnose, found: Diagnosis) -> list[Event]:
+        self._halted = None
+        if refusal := self._skipper.refusal(command, found):
+            if found.ruined:
+                raise RunError(refusal)
+            self._failure = refusal
+            return []
+        return self._skipped(command, self._skipper.skip_diagnosed(command, found))
+
+    def _skipped(self, command: Diagnose | Omit, skip: Skip) -> list[Event]:
+        self._spend(command.start, command.size)
+        self.state.skipped.append(skip)
+        known = isinstance(command, Omit)
+        event = self.reporter.event(Skipped, cause=skip.cause, samples=[*skip.samples], known=known)
+        events = [event, *self._summaries()]
+        self.reporter.restart_empty_tallies()
+        return events
+
+    def _spend(self, start: Progress, samples: int, updates: int = 1) -> None:
+        state, spent = self.state, self.state.spent
+        state.spent = replace(
+            spent, updates=spent.updates + updates, samples=spent.samples + samples
+        )
+        state.progress = start.after(samples, updates)
+        state.current = self._loaded = state.spent.updates
+        self._judge.refresh_rate()
+
+    def _summaries(self) -> list[Event]:
+        ends_epoch = self.plan.training.ends_epoch(self.state.progress)
+        self.state.epochs_ended += ends_epoch
+        events: list[Event] = [*self.reporter.summaries(closing=False)]
+        return [*events, self.reporter.epoch_ended()] if ends_epoch else events
 
     def _evaluate(self, split: str) -> Evaluate:
         done = self._passes.get((self._loaded, split), [])
@@ -207,8 +270,3 @@ class Coordinator:
         """Sizes the next leg of training (None) or of a split by the speed of this one."""
         fitting = int(batches * LEG_SECONDS / max(seconds, 1e-6))
         self._leg_lengths[split] = max(1, min(fitting, 8 * self._leg_lengths.get(split, 1)))
-
-
-def _listed(samples: list[int], most: int = 64) -> str:
-    more = f" and {len(samples) - most} more" if len(samples) > most else ""
-    return ", ".join(map(str, sorted(samples)[:most])) + more

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from distsess.control.result import Result, Spent
+from distsess.control.result import Result, SkipCause, Spent
 
 Cause = Literal["plateau", "divergence", "callback"]
 
@@ -83,6 +83,17 @@ class RolledBack(Event):
     cause: Cause
     to_spent_updates: int
     """When the candidate's weights were first reached; all training since is abandoned."""
+
+
+@dataclass(frozen=True)
+class Skipped(Event):
+    """This update counts as spent, but changed nothing and enters no metric."""
+
+    cause: SkipCause
+    samples: list[int]
+    """Those at fault, by their index in the training set. Empty if none could be singled out."""
+    known: bool
+    """They were named before, so the update was not run."""
 
 
 @dataclass(frozen=True)

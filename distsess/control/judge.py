@@ -40,7 +40,8 @@ class Judge:
         return self._window.centre is None and self._state.progress.updates == self._window.middle
 
     def take_centre(self) -> None:
-        self._window.centre = Centre(self._state.current, self._state.progress)
+        state = self._state
+        self._window.centre = Centre(state.current, state.progress, peaks=state.peaks)
 
     def split_to_read(self) -> str | None:
         """What must be evaluated before training goes on."""
@@ -105,19 +106,23 @@ class Judge:
         return self.roll_back("plateau")
 
     def diverged(self, what: str) -> list[Event]:
-        state = self._state
-        place = f"At epoch {state.progress.epoch}, update {state.progress.update}, {what}"
-        if state.progress.updates in state.divergences:
-            raise RunError(f"{place}, as it was before the roll-back. Check the data there.")
-        if state.candidate is None:
+        """Rolls back, or fails: bad weights and readings cannot be skipped as an update can."""
+        at = self._state.progress
+        if obstacle := self.obstacle_at(at.updates):
             raise RunError(
-                f"{place}, and there is no candidate to roll back to yet. "
-                "Lower optimizer.lr, set optimizer.clip_norm or check the data."
+                f"At epoch {at.epoch}, update {at.update}, {what}, {obstacle}. Mend the data, "
+                "lower optimizer.lr or set optimizer.clip_norm, and pass --amend."
             )
-        if not self.may_roll_back():
-            raise RunError(f"{place}, and stop.max_rollbacks is used up.")
-        state.divergences.append(state.progress.updates)
+        self._state.divergences.append(at.updates)
         return self.roll_back("divergence")
+
+    def obstacle_at(self, updates: int) -> str | None:
+        """Why a divergence at this update of progress cannot be rolled back."""
+        if updates in self._state.divergences:
+            return "as it was before the roll-back"
+        if self._state.candidate is None:
+            return "and there is no candidate to roll back to yet"
+        return None if self.may_roll_back() else "and stop.max_rollbacks is used up"
 
     def may_roll_back(self) -> bool:
         return len(self._state.rollbacks) < self._plan.config.stop.max_rollbacks
@@ -128,6 +133,7 @@ class Judge:
         state.current = state.judged = candidate.key
         state.progress, state.settled = candidate.progress, candidate.point
         state.window, state.misses = None, 0
+        state.peaks, state.faults.spikes_in_a_row, state.faults.ruined = candidate.peaks, 0, False
         self._reporter.forget_sums()
         self.anneal(factor)
         at = state.progress

@@ -53,6 +53,12 @@ class Reporter:
                 tally.samples += step.samples
                 tally.gradient_norms += step.gradient_norm
 
+    def restart_empty_tallies(self) -> None:
+        """A period with no update taken has no summary, and must not make the next one early."""
+        for tally in self._state.tallies.values():
+            if not tally.updates:
+                tally.since = self._state.clock
+
     def forget_sums(self) -> None:
         self._state.epoch_sums = {}
         for tally in self._state.tallies.values():

@@ -1,9 +1,11 @@
 """What `train` returns and `status` prints."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 RunState = Literal["running", "finished", "interrupted", "failed"]
+SkipCause = Literal["non-finite", "spike"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Rollback:
 @dataclass(frozen=True)
 class Skip:
     spent_updates: int
-    cause: str
+    cause: SkipCause
     samples: list[int]
     """Those at fault, by their index in the training set."""
 
@@ -71,3 +73,9 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def listed_samples(samples: Collection[int], most: int = 16) -> str:
+    more = f" and {len(samples) - most:,} more" if len(samples) > most else ""
+    noun = "sample" if len(samples) == 1 else "samples"
+    return f"{noun} {', '.join(map(str, sorted(samples)[:most]))}{more}"

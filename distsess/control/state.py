@@ -7,7 +7,8 @@ from typing import Any
 
 from distsess.control.config import Config
 from distsess.control.durations import Clock
-from distsess.control.result import Rollback, Skip, Spent, Validation
+from distsess.control.result import Rollback, Skip, SkipCause, Spent, Validation
+from distsess.control.spikes import Peaks
 from distsess.control.sums import Sums
 from distsess.control.timeline import Progress
 
@@ -24,6 +25,7 @@ class Centre:
     value: float | None = None
     point: Progress | None = None
     """Where its window ended."""
+    peaks: Peaks = field(default_factory=Peaks)
 
 
 @dataclass
@@ -56,6 +58,20 @@ class Tally:
 
 
 @dataclass
+class Faults:
+    """What skipping has found out and used up."""
+
+    named: dict[int, SkipCause] = field(default_factory=dict)
+    """The training samples at fault. No update that holds one is run."""
+    non_finite: int = 0
+    spikes: int = 0
+    """Both count updates that were run and then skipped."""
+    spikes_in_a_row: int = 0
+    ruined: bool = False
+    """The current weights give no finite result for any sample."""
+
+
+@dataclass
 class State:
     progress: Progress = field(default_factory=Progress)
     spent: Spent = field(default_factory=Spent)
@@ -77,6 +93,8 @@ class State:
     """The candidate's key at each roll-back for a plateau."""
     divergences: list[int] = field(default_factory=list)
     """The update of progress at each divergence."""
+    faults: Faults = field(default_factory=Faults)
+    peaks: Peaks = field(default_factory=Peaks)
     stop_request: str | None = None
 
     validations: list[Validation] = field(default_factory=list)
@@ -110,6 +128,14 @@ class State:
         if config.test.max_samples != recorded["test"]["max_samples"]:
             state.test = None
         return state
+
+    def forget_faults(self) -> None:
+        """For an amended recipe, under which they may be mended. `skipped` stays as the record."""
+        self.faults, self.divergences = Faults(), []
+        self.peaks = Peaks()  # other data or another batch size has other levels
+        for centre in (self.candidate, self.window and self.window.centre):
+            if centre:
+                centre.peaks = Peaks()
 
     def in_progress(self, amount: float, unit: str) -> float:
         """The progress at which `amount` updates or samples will have been spent."""

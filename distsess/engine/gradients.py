@@ -56,6 +56,21 @@ class AllReduce:
         """What `.grad` must be multiplied by to be the sum. DDP averages over the ranks."""
         return self._group.size * (batch.size if self._narrow else 1)
 
+    def unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """The gradients of `loss` on this rank. After `backward`, DDP would count them as used."""
+        if self._group.size == 1:
+            return _plain_gradients(self._module, loss)
+        parameters = [p for p in self._module.parameters() if p.requires_grad]
+        found = torch.autograd.grad(loss, parameters, allow_unused=True)
+        return [gradient for gradient in found if gradient is not None]
+
+
+def _plain_gradients(measurer: Measurer, loss: torch.Tensor) -> list[torch.Tensor]:
+    """By `backward`, since reentrant checkpointing refuses `autograd.grad`."""
+    measurer.zero_grad()
+    torch.autograd.backward(loss)
+    return [p.grad for p in measurer.parameters() if p.grad is not None]
+
 
 def _backward(loss: torch.Tensor) -> None:
     try:
@@ -100,6 +115,9 @@ class FixedTree:
 
     def multiplier(self, batch: Batch) -> int:
         return 1
+
+    def unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        return _plain_gradients(self._measurer, loss)
 
     def _add_my_leaves(self, batch: Batch) -> tuple[list[Sums], list[tuple[range, torch.Tensor]]]:
         rows: list[Sums] = []

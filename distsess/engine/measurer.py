@@ -37,20 +37,21 @@ class Measurer(torch.nn.Module):
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
                 module.sparse = False  # norms, fused optimisers and the fixed tree need dense ones
         buffers, stored = dict(self.named_buffers()), self.state_dict()
-        self._stored_buffers = [name for name in buffers if name in stored]
+        paths = [name.rpartition(".") for name in buffers if name in stored]
+        self._stored_buffers = [(self.get_submodule(owner), name) for owner, _, name in paths]
         self.caches = [name for name in buffers if name not in stored]
         """Buffers that no snapshot holds. They may grow, and differ between ranks."""
 
     def stored_buffers(self) -> list[torch.Tensor]:
-        return [self.get_buffer(name) for name in self._stored_buffers]
+        return [getattr(owner, name) for owner, name in self._stored_buffers]
 
-    def forward(self, batch: Batch, part: int, sums: Sums) -> torch.Tensor:
+    def forward(self, batch: Batch, part: int, sums: Sums, eager: bool = False) -> torch.Tensor:
         """Fills `sums` for one micro-batch, and returns the loss to back-propagate."""
         start = batch.start
         seed_generators(
             "step", self._seed, int(self.training), start.updates, part, device=self.device
         )
-        measure = self._train if self.training else self._measure
+        measure = self._train if self.training and not eager else self._measure
         with self.autocast():
             measured = _checked(measure(self.model, self.placed(batch.mine[part])))
         sums |= {name: Sum(_plain(s.total), _plain(s.count)) for name, s in measured.items()}

@@ -1,8 +1,7 @@
 """One rank's copy of the model, and what it does for each command."""
 
-import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any, Literal
 
@@ -10,13 +9,16 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from distsess.control.commands import Evaluate, Leg, Step, Train
+from distsess.control.commands import Diagnose, Diagnosis, Evaluate, Leg, Step, Train
 from distsess.control.order import Order
 from distsess.control.plan import Plan
+from distsess.control.spikes import batch_weight
 from distsess.control.sums import Sums, added
 from distsess.control.weights import Weights
+from distsess.engine.diagnoser import Diagnoser
 from distsess.engine.gradients import AllReduce, FixedTree
 from distsess.engine.group import Group
+from distsess.engine.guard import Guard
 from distsess.engine.loader import Batch, Epoch, SplitReader, TrainingBatches
 from distsess.engine.measurer import Measurer, on_host
 from distsess.engine.stepper import Stepper
@@ -72,35 +74,35 @@ class Replica:
 
     def train(self, command: Train) -> Leg:
         self.measurer.train()
-        places, rows, checks, data_seconds = [], [], [], 0.0
+        guard = Guard(self.measurer.stored_buffers, self.measurer.device, command.peaks)
+        sizes, rows, data_seconds = [], [], 0.0
         asked = time.perf_counter()
         for batch in self._batches.take(command.start, command.sample_budget, command.updates):
             data_seconds += time.perf_counter() - asked
-            mine, check = self._update(batch, command.scale)
-            places.append((batch.start, batch.size))
-            rows.append(mine)
-            checks.append(check)
-            # Looking would stall a GPU, so there a leg runs on and its tail is thrown away.
-            if check.is_cpu and not math.isfinite(check):
+            weight = batch_weight(self._plan.training, batch.start, batch.size)
+            rows.append(self._update(batch, command.scale, guard, weight))
+            sizes.append((batch.size, weight))
+            if not guard.runs_ahead and guard.halted:
                 break
             asked = time.perf_counter()
-        norms = torch.stack(checks).tolist()
-        steps: list[Step] = []
-        for (start, size), sums, norm in zip(places, self._add(on_host(rows)), norms, strict=False):
-            if not math.isfinite(norm):
-                samples = self._training.order.samples(start.epoch, start.position, size)
-                return Leg(steps, data_seconds, diverged_on=samples)
-            steps.append(Step(size, sums, norm))
-        return Leg(steps, data_seconds)
+        taken, halted = guard.finish()
+        totals = self._add(on_host(rows[: len(taken)]))
+        steps = [
+            Step(size, sums, norm, (loss * weight, norm * weight))
+            for (size, weight), sums, (loss, norm) in zip(sizes, totals, taken, strict=False)
+        ]
+        return Leg(steps, data_seconds, halted)
 
-    def _update(self, batch: Batch, scale: float) -> tuple[list[Sums], torch.Tensor]:
-        """This rank's sums, and the gradient's norm: NaN if any rank's loss is not finite."""
+    def _update(self, batch: Batch, scale: float, guard: Guard, weight: float) -> list[Sums]:
+        """Returns this rank's sums."""
         self.model.zero_grad()
+        guard.before_update()
         rows = self._gradients.backward(batch)
         loss, count = self._whole_loss(batch, rows)
+        guard.measured(loss, count, weight)
         factor = self._plan.rates.factor(batch.start) * scale
-        norm = self.stepper.step(count, self._gradients.multiplier(batch), batch.size, factor)
-        return rows, torch.where(count == 0, norm, norm + loss * 0)
+        self.stepper.step(count, self._gradients.multiplier(batch), batch.size, factor, guard)
+        return rows
 
     def _whole_loss(self, batch: Batch, rows: list[Sums]) -> tuple[torch.Tensor, ...]:
         # A row for each micro-batch: adding zeros is exact, so the deal cannot change the sum.
@@ -111,6 +113,10 @@ class Replica:
         if self.group.size > 1:
             dist.all_reduce(table)
         return table.sum(0).unbind()
+
+    def diagnose(self, command: Diagnose, still_alive: Callable[[], None]) -> Diagnosis:
+        gradients = self._gradients.unshared
+        return Diagnoser(command, self.measurer, self._training, gradients, still_alive).diagnosis()
 
     def evaluate(self, command: Evaluate) -> Leg:
         if command.start.updates == 0:

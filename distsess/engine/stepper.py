@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distsess.control.config import OptimizerConfig
+from distsess.engine.guard import Guard
 from distsess.engine.optimizers import build_optimizer
 from distsess.engine.task import Task
 from distsess.errors import InputError
@@ -31,25 +32,32 @@ class Stepper:
         # A fused kernel can divide the gradient, and skip a step, with no pass or wait of ours.
         fused = getattr(self._optimizer, "_step_supports_amp_scaling", False)
         self._kernel_scales = fused and all(p.dtype == torch.float32 for p in self._parameters)
+        self._has_stepped = False
 
     @torch.no_grad()
-    def step(self, count: Tensor, multiplier: int, samples: int, rate_factor: float) -> Tensor:
-        """Steps on `.grad * multiplier / count`, and returns its norm. Count 0 does nothing."""
+    def step(
+        self, count: Tensor, multiplier: int, samples: int, rate_factor: float, guard: Guard
+    ) -> None:
+        """Steps on `.grad * multiplier / count`, unless the count is 0 or the guard halts."""
         config = self._config
         used = [parameter for parameter in self._parameters if parameter.grad is not None]
         gradients: list[Any] = [parameter.grad for parameter in used]
         empty = count == 0
-        if not used or ((count.is_cpu or not self._kernel_scales) and empty):
-            return torch.zeros_like(count)
         divisor = (count + empty) / multiplier
-        norm = _norm(gradients) / divisor
+        norm = total_norm(gradients) / divisor if used else torch.zeros_like(count)
+        idle = empty | guard.halts(norm)
+        # A first step makes the optimiser's state even if the kernel skips it, SGD's uninitialised.
+        kernel_skips = guard.runs_ahead and self._kernel_scales and self._has_stepped
+        if not used or (not kernel_skips and idle):
+            return
+        self._has_stepped = True
         if config.clip_norm:
             divisor = divisor * ((norm + 1e-6) / config.clip_norm).clamp(min=1)
         for parameter, gradient in zip(used, gradients, strict=True) if config.l2 else ():
             gradient.addcmul_(parameter, divisor * config.l2)
         if self._kernel_scales:
             self._optimizer.grad_scale = divisor.float()
-            self._optimizer.found_inf = None if count.is_cpu else empty.float()
+            self._optimizer.found_inf = idle.float() if kernel_skips else None
         else:
             torch._foreach_div_(gradients, divisor)
         self._set_rates(samples, rate_factor)
@@ -58,11 +66,10 @@ class Stepper:
         if config.clip_step:
             _limit_step(used, before, config.clip_step * self.base_rate * rate_factor)
         for group in self._groups if config.l1 else ():
-            shrink = ~empty * (group["lr"] * config.l1 * torch.ones_like(count))
+            shrink = ~idle * (group["lr"] * config.l1 * torch.ones_like(count))
             for parameter in group["params"]:
                 if parameter.requires_grad:
                     parameter -= parameter.clamp(-shrink, shrink)
-        return norm
 
     def _set_rates(self, samples: int, factor: float) -> None:
         constant = self._config.momentum_time_constant
@@ -88,6 +95,7 @@ class Stepper:
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         """torch's own would alias the snapshot and cast every tensor to its parameter's type."""
         self._optimizer.state.clear()
+        self._has_stepped = False
         for group, options in zip(self._groups, stored["groups"], strict=True):
             group.update(options)
             counts_on_device = bool(group.get("fused") or group.get("capturable"))
@@ -107,7 +115,7 @@ def _copy_for(parameter: Tensor, value: Any, on_host: bool) -> Any:
     return value.to("cpu" if on_host else parameter.device, copy=True)
 
 
-def _norm(tensors: list[Tensor]) -> Tensor:
+def total_norm(tensors: list[Tensor]) -> Tensor:
     if tensors[0].is_cpu and all(t.dtype in (torch.float32, torch.float64) for t in tensors):
         # BLAS does this several times faster than torch's norm on a CPU.
         squares = sum(float(torch.dot(flat := t.reshape(-1), flat)) for t in tensors)
@@ -117,7 +125,7 @@ def _norm(tensors: list[Tensor]) -> Tensor:
 
 def _limit_step(parameters: list[Tensor], before: list[Tensor], limit: float) -> None:
     torch._foreach_sub_(before, parameters)
-    excess = (1 - limit / _norm(before).clamp(min=1e-30)).clamp(min=0)
+    excess = (1 - limit / total_norm(before).clamp(min=1e-30)).clamp(min=0)
     if not excess.is_cpu or excess:
         torch._foreach_mul_(before, excess)
         torch._foreach_add_(parameters, before)

@@ -1,5 +1,6 @@
 """`--dry-run`: everything that could refuse the run, tried without writing."""
 
+import logging
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypedDict
@@ -7,6 +8,9 @@ from typing import Any, TypedDict
 from distsess.control.commands import Evaluate, Train
 from distsess.control.config import Config
 from distsess.control.criterion import Criterion
+from distsess.control.plan import Plan
+from distsess.control.result import listed_samples
+from distsess.control.skipper import RUINED, Skipper
 from distsess.control.state import State
 from distsess.control.timeline import Progress
 from distsess.control.windows import next_window
@@ -65,9 +69,28 @@ def _try_one_update(job: Job) -> int:
     plan = replace(job.plan, config=config.updated(small))
     device = local_device("cpu" if config.cluster.address else config.cluster.device)
     replica = Replica(plan, job.task, job.datasets, Group(), device)
-    if samples := replica.train(Train(Progress(), 1, 1.0, share)).diverged_on:
-        raise RunError(f"the loss or gradient on training samples {samples} is not finite")
+    if replica.train(Train(Progress(), 1, 1.0, share)).halted:
+        _try_to_skip(job.plan, replica, share)
     if plan.validates:
         (batch,) = replica.evaluate(Evaluate(config.validation.split, Progress(), 1)).steps
         Criterion(config.validation, job.statistic).reading(job.task.summarize(batch.sums))
     return sum(parameter.numel() for parameter in replica.model.parameters())
+
+
+def _try_to_skip(plan: Plan, replica: Replica, share: int) -> None:
+    """The first update is not finite: fails only where the run would."""
+    skipper, start = Skipper(plan, State()), Progress()
+    _, size = next(plan.training.batches(start, share))
+    command = skipper.diagnose(start, size, "non-finite")
+    found = replica.diagnose(command, lambda: None)
+    if found.ruined:
+        raise RunError(f"In the first update, {RUINED}")
+    if refusal := skipper.refusal(command, found):
+        raise RunError(refusal)
+    skipper.skip_diagnosed(command, found)
+    if blockage := skipper.blockage(start):
+        raise RunError(blockage)
+    on = f" on training {listed_samples(found.samples)}" if found.samples else ""
+    logging.getLogger("distsess").warning(
+        "The first update will be skipped: its loss or gradient%s is not finite", on
+    )

@@ -3,11 +3,19 @@
 import json
 from dataclasses import asdict
 
-from distsess.control.events import EpochEnded, Event, RolledBack, Started, Trained, Validated
+from distsess.control.events import (
+    EpochEnded,
+    Event,
+    RolledBack,
+    Skipped,
+    Started,
+    Trained,
+    Validated,
+)
 from distsess.control.result import Spent
 
 HISTORY_TABLE = "history.csv"
-RECORDED = (Started, Trained, Validated, RolledBack, EpochEnded)
+RECORDED = (Started, Trained, Validated, RolledBack, Skipped, EpochEnded)
 
 
 def encode_event(event: Event) -> bytes:

@@ -5,14 +5,23 @@ from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 
-from distsess.control.events import EpochEnded, Event, RolledBack, Started, Trained, Validated
-from distsess.control.result import Result
+from distsess.control.events import (
+    EpochEnded,
+    Event,
+    RolledBack,
+    Skipped,
+    Started,
+    Trained,
+    Validated,
+)
+from distsess.control.result import Result, listed_samples
 
 _CAUSES = {
     "plateau": "No improvement",
     "divergence": "A value was not finite",
     "callback": "A callback asked",
 }
+_SKIP_CAUSES = {"non-finite": "was not finite", "spike": "spiked"}
 
 
 class Pace:
@@ -61,6 +70,11 @@ def describe(event: Event) -> str | None:
             return f"Validation at {at}: {value}, {verdict}{others}"
         case RolledBack():
             return f"{_CAUSES[event.cause]}: rolled back to {at}; lr {event.learning_rate:.3g}"
+        case Skipped(known=True):
+            return f"Skipped {at}: it holds training {listed_samples(event.samples)}, named before"
+        case Skipped():
+            on = f" on training {listed_samples(event.samples)}" if event.samples else ""
+            return f"Skipped {at}: the loss or gradient {_SKIP_CAUSES[event.cause]}{on}"
         case EpochEnded():
             return (
                 f"Epoch {event.epoch} done at {clock(event.spent.seconds)}: {listed(event.metrics)}"
@@ -71,7 +85,7 @@ def describe(event: Event) -> str | None:
 def style(event: Event) -> str:
     if isinstance(event, Validated) and event.improved:
         return "green"
-    return "yellow" if isinstance(event, RolledBack) else ""
+    return "yellow" if isinstance(event, RolledBack | Skipped) else ""
 
 
 def conclusion(result: Result) -> list[str]:
@@ -81,6 +95,10 @@ def conclusion(result: Result) -> list[str]:
         f"{result.state.capitalize()}{why} after {counted(spent.updates, 'update')}, "
         f"{counted(len(result.rollbacks), 'roll-back')} and {clock(spent.seconds)}"
     ]
+    if result.skipped:
+        named = {sample for skip in result.skipped for sample in skip.samples}
+        at_fault = f"; at fault: training {listed_samples(named)}" if named else ""
+        lines.append(f"Skipped {counted(len(result.skipped), 'update')}{at_fault}")
     if candidate:
         value = "" if candidate.value is None else f", validation {candidate.value:.6g}"
         lines.append(f"Candidate: epoch {candidate.epoch}, update {candidate.update}{value}")

@@ -4,7 +4,15 @@ import csv
 import io
 from collections.abc import Sequence
 
-from distsess.control.events import EpochEnded, Event, RolledBack, Started, Trained, Validated
+from distsess.control.events import (
+    EpochEnded,
+    Event,
+    RolledBack,
+    Skipped,
+    Started,
+    Trained,
+    Validated,
+)
 from distsess.tracking.names import section_of
 
 Row = dict[str, str | float]
@@ -56,6 +64,9 @@ def _details(event: Event) -> Row:
             return row | {f"reading_{n}": value for n, value in enumerate(event.readings, 1)}
         case RolledBack():
             return {"event": "rollback", "cause": event.cause, "back_to": event.to_spent_updates}
+        case Skipped():
+            samples = " ".join(map(str, event.samples))
+            return {"event": "skip", "cause": event.cause, "samples_at_fault": samples}
         case EpochEnded():
             metrics = {f"train/{name}": value for name, value in event.metrics.items()}
             return {"event": "epoch", **metrics}

@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from distsess.control.events import Event, RolledBack, Started, Trained, Validated
+from distsess.control.events import Event, RolledBack, Skipped, Started, Trained, Validated
 from distsess.control.result import Result
 from distsess.redaction import redact
 
 KEPT, ABANDONED, SHADE = "#1f5fa8", "#9aa0a6", "#f0f1f3"
 READING, CANDIDATE, ROLLBACK, INK = "#7fb2e5", "#1a9150", "#d1492e", "#444a52"
-_LEGEND = ["kept", "abandoned", "reading", "candidate", "best", "roll-back", "restart"]
+_LEGEND = ["kept", "abandoned", "reading", "candidate", "best", "roll-back", "skip", "restart"]
 E = TypeVar("E", bound=Event)
 _EARLY = 0.15  # the first part of a run, whose large values would flatten all the rest
 
@@ -34,7 +34,8 @@ def draw(name: str, events: Sequence[Event], result: Result) -> Figure:
     _branches(panels[-2], steps, losses, rollbacks)
     _focus(panels[-2], "training loss", steps, losses)
     _rate(panels[-1], events)
-    _restarts(panels[-1], _of(Started, events)[1:])
+    _marks(panels[-2], _of(Skipped, events), "skip", "x", ROLLBACK)
+    _marks(panels[-1], _of(Started, events)[1:], "restart", "^", INK)
 
     panels[-1].set_xlim(0, 1.02 * max(result.spent.updates, 1))
     panels[-1].set_xlabel("updates spent")
@@ -57,7 +58,7 @@ def _legend(figure: Figure) -> None:
     }
     if labels := sorted(handles, key=_LEGEND.index):
         entries = [handles[label] for label in labels]
-        figure.legend(entries, labels, loc="outside lower center", ncols=7, frameon=False)
+        figure.legend(entries, labels, loc="outside lower center", ncols=8, frameon=False)
 
 
 def _of(kind: type[E], events: Sequence[Event]) -> list[E]:
@@ -153,11 +154,11 @@ def _rate(axes: Axes, events: Sequence[Event]) -> None:
         axes.set_ylim(0, 1.15 * max(rates, default=0) or 1)
 
 
-def _restarts(axes: Axes, starts: list[Started]) -> None:
-    if starts:
-        steps = [start.spent.updates for start in starts]
+def _marks(axes: Axes, events: Sequence[Event], label: str, marker: str, color: str) -> None:
+    if events:
+        steps = [event.spent.updates for event in events]
         foot = axes.get_xaxis_transform()
-        axes.plot(steps, [0.08] * len(steps), "^", color=INK, transform=foot, label="restart")
+        axes.plot(steps, [0.08] * len(steps), marker, color=color, transform=foot, label=label)
 
 
 def _summary(result: Result, windows: list[Validated]) -> str:

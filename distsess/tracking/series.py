@@ -9,6 +9,7 @@ from distsess.control.events import (
     Event,
     Finished,
     RolledBack,
+    Skipped,
     Started,
     Trained,
     Validated,
@@ -30,6 +31,7 @@ class Series:
         self._keys = Keys()
         self._workers: dict[str, float] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._skipped = 0
 
     def points(self, event: Event) -> list[Point]:
         return [
@@ -54,6 +56,9 @@ class Series:
                 yield from _window(event)
             case RolledBack():
                 yield now, {"window/rolled_back_to_step": event.to_spent_updates}
+            case Skipped():
+                self._skipped += 1
+                yield now, {"optimizer/skipped_updates": self._skipped}
             case EpochEnded():
                 yield now, _under("epoch", event.metrics)
             case Finished():

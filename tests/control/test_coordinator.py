@@ -10,7 +10,15 @@ from scipy import stats
 
 from distsess.control.commands import Commit, Evaluate, Train
 from distsess.control.durations import Duration
-from distsess.control.events import Anneal, EpochEnded, RolledBack, Stop, Trained, Validated
+from distsess.control.events import (
+    Anneal,
+    EpochEnded,
+    RolledBack,
+    Skipped,
+    Stop,
+    Trained,
+    Validated,
+)
 from distsess.errors import InputError, RunError
 from tests.support.scripted import Script
 
@@ -200,19 +208,9 @@ def test_a_roll_back_is_committed_at_once_and_forgets_the_abandoned_losses():
     assert script.of(EpochEnded)[1].metrics["loss"] == pytest.approx((18 + 19 + 20) / 3 / 7)
 
 
-@pytest.mark.parametrize(
-    ("diverge_at", "stop", "message"),
-    [
-        ({3}, {}, "samples 2 is not finite, and there is no candidate"),
-        ({25, 33}, {}, "epoch 2, update 5, .* samples 4 .* as it was before"),
-        ({25, 30}, {"max_rollbacks": 1}, "max_rollbacks is used up"),
-    ],
-)
-def test_divergence_fails_in_the_end(diverge_at, stop, message):
-    script = Script(falling, SIZES, stop=stop)
-    script.diverge_at = diverge_at
-    with pytest.raises(RunError, match=message):
-        script.run()
+def test_a_reading_that_is_not_finite_cannot_be_skipped():
+    with pytest.raises(RunError, match=r"loss is nan, and there is no candidate .* --amend"):
+        Script(lambda *_: math.nan, SIZES).run()
 
 
 def test_a_reading_that_is_not_finite_is_a_divergence():
@@ -279,6 +277,7 @@ def runs(draw):
         "batch": {"size": draw(st.integers(1, 4)), "drop_last": draw(st.booleans())},
         "validation": draw(cadence)
         | {"readings": draw(st.integers(1, 7)), "patience": draw(st.integers(0, 2))},
+        "optimizer": {"skip_spikes": draw(st.booleans())},
         "checkpoint": {"every": f"{draw(st.integers(1, 9))} updates"},
         "stop": {
             "rule": draw(st.sampled_from(["annealing-count", "epoch-count", "no-improvement"])),
@@ -286,28 +285,60 @@ def runs(draw):
             "min_epochs": draw(st.integers(0, 2)),
             "max_rollbacks": draw(st.integers(0, 4)),
             "max_samples": draw(st.none() | st.integers(1, 90)),
+            "max_skips": draw(st.sampled_from([10, 10, 1])),
         },
     }
 
 
-@given(runs(), st.integers(0, 99), st.sets(st.integers(1, 200)), st.sampled_from([1e-4, 0.3, 9]))
-def test_kills_and_leg_lengths_change_nothing(settings, seed, kills, seconds):
+@st.composite
+def faults(draw):
+    """Samples that are not finite, and the spent updates that diverge and that spike."""
+    samples, updates = (
+        st.sets(st.integers(0, 20), max_size=2),
+        st.sets(st.integers(1, 30), max_size=4),
+    )
+    return draw(samples), draw(updates), draw(updates)
+
+
+@given(
+    runs(),
+    faults(),
+    st.integers(0, 99),
+    st.sets(st.integers(1, 200)),
+    st.sampled_from([1e-4, 0.3, 9]),
+)
+def test_kills_and_leg_lengths_change_nothing(settings, faults, seed, kills, seconds):
     def start():
         def noisy(script, *_):
             return random.Random(f"{seed} {script.age} {script.state.scale}").uniform(1, 2)
 
-        return Script(noisy, cadences=[Duration(3, "updates")], **settings)
+        script = Script(noisy, cadences=[Duration(3, "updates")], **settings)
+        script.bad, script.diverge_at, spikes = faults
+        script.level = lambda spent, _: 1000 if spent in spikes else 1
+        return script
+
+    def failure(script, after_command=lambda _: None):
+        try:
+            script.run(after_command)
+        except RunError as error:
+            return str(error)
+        return None
 
     def outcome(script):
         state = script.state
         summaries = {e.spent.updates: (e.index, e.metrics) for e in script.of(Trained)}
         timeless = replace(state, spent=replace(state.spent, seconds=0), tallies={}, window=None)
-        return timeless, script.stored, summaries, script.commits[-1]
+        skips = {e.spent.updates: (e.epoch, e.update, e.samples) for e in script.of(Skipped)}
+        return timeless, summaries, skips
 
-    unbroken, killed = start().run(), start()
+    unbroken, killed = start(), start()
     killed.seconds = seconds
-    killed.run(lambda _: len(killed.commands) in kills and killed.restart())
+    error = failure(unbroken)
+    assert failure(killed, lambda _: len(killed.commands) in kills and killed.restart()) == error
     assert outcome(killed) == outcome(unbroken)
+    if error:
+        return
+    assert (killed.stored, killed.commits[-1]) == (unbroken.stored, unbroken.commits[-1])
     state, stop = unbroken.state, settings["stop"]
     assert state.candidate and state.test
     assert len(state.rollbacks) <= stop["max_rollbacks"]

@@ -2,12 +2,25 @@
 
 import json
 import statistics
+from itertools import islice
 
 from pydantic import TypeAdapter
 
-from distsess.control.commands import Commit, Evaluate, Finish, Leg, Restore, Snapshot, Step, Train
+from distsess.control.commands import (
+    Commit,
+    Diagnose,
+    Diagnosis,
+    Evaluate,
+    Finish,
+    Leg,
+    Restore,
+    Snapshot,
+    Step,
+    Train,
+)
 from distsess.control.config import Config
 from distsess.control.coordinator import Coordinator
+from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.state import State
 from distsess.control.sums import Sum
@@ -24,6 +37,9 @@ class Script:
         self.reading, self.cadences, self.statistic = reading, cadences, statistic
         self.events, self.commands, self.candidates = [], [], []
         self.diverge_at, self.seconds, self.callback = set(), 0.01, lambda event: None
+        self.bad, self.ruined_from = set(), None  # samples that are not finite; an age
+        self.level = lambda spent, samples: 1.0
+        self.order = Order(samples["train"], 1 if self.plan.config.batch.shuffle else None)
         self.stored, self.committed, self.commits = {0: 0}, STATE.dump_python(State()), []
         self.restart()
 
@@ -67,17 +83,35 @@ class Script:
     def of(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
 
+    def _samples(self, at, size):
+        return set(self.order.samples(at.epoch, at.position, size))
+
+    def _ruined(self):
+        return self.ruined_from is not None and self.age >= self.ruined_from
+
+    def _train(self, command):
+        steps, peaks = [], command.peaks
+        batches = self.plan.training.batches(command.start, command.sample_budget)
+        for spent, (at, size) in enumerate(
+            islice(batches, command.updates), self.state.spent.updates + 1
+        ):
+            samples = self._samples(at, size)
+            if spent in self.diverge_at or samples & self.bad or self._ruined():
+                return Leg(steps, halted="non-finite")
+            level = self.level(spent, samples)
+            if peaks and level >= peaks.limits[0]:
+                return Leg(steps, halted="spike")
+            self.age, peaks = self.age + 1, peaks and peaks.after((level, 0.1))
+            steps.append(Step(size, {"loss": Sum(self.age / 7 * size, size)}, 0.1, (level, 0.1)))
+        return Leg(steps)
+
     def _outcome(self, command):
         match command:
-            case Train(start, updates, _, budget):
-                steps, batches = [], self.plan.training.batches(start, budget)
-                for spent in range(self.state.spent.updates, self.state.spent.updates + updates):
-                    at, size = next(batches)
-                    self.age += 1
-                    if spent + 1 in self.diverge_at:
-                        return Leg(steps, diverged_on=list(range(at.position, at.position + size)))
-                    steps.append(Step(size, {"loss": Sum(self.age / 7 * size, size)}, 0.1))
-                return Leg(steps)
+            case Train():
+                return self._train(command)
+            case Diagnose(start, size):
+                named = sorted(self._samples(start, size) & self.bad)
+                return Diagnosis([], ruined=True) if self._ruined() else Diagnosis(named)
             case Evaluate(split, start, count):
                 batches, steps = self.plan.evaluation(split).batches(start), []
                 for _ in range(count):

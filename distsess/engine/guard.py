@@ -1,0 +1,66 @@
+"""Halts a leg at an update that is not finite, or is a spike, before it changes anything."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from distsess.control import spikes
+from distsess.control.result import SkipCause
+from distsess.engine.buffers import KeptBuffers
+
+
+def runs_ahead(device: torch.device) -> bool:
+    """Whether reading a value would make the host wait for the device."""
+    return device.type != "cpu"
+
+
+class Guard:
+    """One leg's guard. Every rank has the same loss and gradient, so all halt together.
+
+    Where the host runs ahead, the leg goes on after a halt, and `halted` makes the rest a no-op.
+    """
+
+    def __init__(
+        self, buffers: Callable[[], list[Tensor]], device: torch.device, peaks: spikes.Peaks | None
+    ) -> None:
+        self.runs_ahead = runs_ahead(device)
+        self.halted = torch.zeros((), dtype=torch.bool, device=device)
+        self._buffers = KeptBuffers(buffers)
+        self._peaks = peaks and torch.tensor(peaks.levels, dtype=torch.float64, device=device)
+        self._cold = spikes.WARM_UP - peaks.updates if peaks else 0
+        self._rows: list[Tensor] = []
+        self._halts: list[Tensor] = []
+
+    def before_update(self) -> None:
+        self._buffers.keep(unless=self.halted if self.runs_ahead and self._rows else None)
+
+    def measured(self, loss: Tensor, count: Tensor, weight: float) -> None:
+        """Takes the whole batch's loss, and its `batch_weight`."""
+        self._batch = (loss, count, weight)
+
+    def halts(self, norm: Tensor) -> Tensor:
+        """Takes the norm of that batch's mean gradient, and says whether to leave the step out."""
+        loss, count, weight = self._batch
+        row = torch.stack([(loss / count).abs(), norm]).where(count != 0, 0.0)
+        if self._peaks is None:
+            within = row < math.inf
+        else:
+            levels, limits = row * weight, spikes.FACTOR * self._peaks
+            warm = len(self._rows) >= self._cold
+            within = levels < (limits.where(limits > 0, math.inf) if warm else math.inf)
+            self._peaks = levels.maximum(spikes.DECAY * self._peaks)
+        self.halted = self.halted | ~within.all()
+        self._rows.append(row)
+        self._halts.append(self.halted)
+        return self.halted
+
+    def finish(self) -> tuple[list[list[float]], SkipCause | None]:
+        """The |mean loss| and the norm of each update that was taken, and why the next was not."""
+        rows, halts = torch.stack(self._rows).tolist(), torch.stack(self._halts).tolist()
+        if not halts[-1]:
+            return rows, None
+        self._buffers.put_back()
+        taken = halts.index(True)
+        return rows[:taken], "spike" if all(map(math.isfinite, rows[taken])) else "non-finite"
