@@ -12,32 +12,28 @@ class KeptBuffers:
 
     def __init__(self, buffers: Callable[[], list[Tensor]]) -> None:
         self._buffers = buffers
-        self._shapes: list[torch.Size] = []
-        self._flat: list[Tensor] = []
+        self._layout: list[tuple[torch.dtype, torch.Size]] = []
+        self._flat: dict[torch.dtype, Tensor] = {}
 
-    @torch.no_grad()
     def keep(self, unless: Tensor | None = None) -> None:
         """`unless` is a flag on the device. While it is set, the last copy stays."""
-        groups = self._by_type()
-        shapes = [buffer.shape for group in groups for buffer in group]
-        flat = [torch.cat([buffer.reshape(-1) for buffer in group]) for group in groups]
-        if unless is not None and shapes == self._shapes:
-            self._flat = [old.where(unless, new) for old, new in zip(self._flat, flat, strict=True)]
-        elif unless is None or not unless:
-            self._shapes, self._flat = shapes, flat
-
-    @torch.no_grad()
-    def put_back(self) -> None:
-        shapes = iter(self._shapes)
-        for group, flat in zip(self._by_type(), self._flat, strict=True):
-            at = 0
-            for buffer, shape in zip(group, shapes, strict=False):
-                if buffer.shape != shape:  # some are sized by the first batch that they see
-                    buffer.resize_(shape)
-                buffer.copy_(flat[at : (at := at + shape.numel())].view(shape))
-
-    def _by_type(self) -> list[list[Tensor]]:
-        groups = defaultdict(list)
+        layout, by_type = [], defaultdict(list)
         for buffer in self._buffers():
-            groups[buffer.dtype].append(buffer)
-        return list(groups.values())
+            layout.append((buffer.dtype, buffer.shape))
+            by_type[buffer.dtype].append(buffer.detach().reshape(-1))
+        flat = {dtype: torch.cat(buffers) for dtype, buffers in by_type.items()}
+        if unless is not None and layout == self._layout:
+            self._flat = {
+                dtype: old.where(unless, flat[dtype]) for dtype, old in self._flat.items()
+            }
+        elif unless is None or not unless:
+            self._layout, self._flat = layout, flat
+
+    def put_back(self) -> None:
+        left = dict(self._flat)
+        for buffer, (dtype, shape) in zip(self._buffers(), self._layout, strict=True):
+            kept, left[dtype] = left[dtype].tensor_split([shape.numel()])
+            if (buffer.dtype, buffer.shape) == (dtype, shape):
+                buffer.detach().copy_(kept.view(shape))
+            else:  # some are sized by the first batch that they see
+                buffer.data = kept.view(shape).clone()

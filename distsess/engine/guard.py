@@ -28,8 +28,10 @@ class Guard:
         self.runs_ahead = runs_ahead(device)
         self.halted = torch.zeros((), dtype=torch.bool, device=device)
         self._buffers = KeptBuffers(buffers)
-        self._peaks = peaks and torch.tensor(peaks.levels, dtype=torch.float64, device=device)
-        self._cold = spikes.WARM_UP - peaks.updates if peaks else 0
+        self._peaks: Tensor | None = None
+        if peaks:
+            self._peaks = torch.tensor(peaks.levels, dtype=torch.float64, device=device)
+        self._warm_up_left = spikes.WARM_UP - peaks.updates if peaks else 0
         self._rows: list[Tensor] = []
         self._halts: list[Tensor] = []
 
@@ -48,7 +50,7 @@ class Guard:
             within = row < math.inf
         else:
             levels, limits = row * weight, spikes.FACTOR * self._peaks
-            warm = len(self._rows) >= self._cold
+            warm = len(self._rows) >= self._warm_up_left
             within = levels < (limits.where(limits > 0, math.inf) if warm else math.inf)
             self._peaks = levels.maximum(spikes.DECAY * self._peaks)
         self.halted = self.halted | ~within.all()
