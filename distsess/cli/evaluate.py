@@ -29,4 +29,4 @@ def evaluate(
     print(f"samples {evaluation.samples:,}")
     for name, value in evaluation.metrics.items():
         count = evaluation.counts.get(name)
-        print(f"{name} {value:.6g}" + (f" (over {count:,})" if count else ""))
+        print(f"{name} {value:.6g}" + ("" if count is None else f" (over {count:,})"))

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     targets: list[Any]
     unscorable: str
     """Why there are no targets, in a file that is only fit to predict on."""
+    unknown_as_zero: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Rows:
     targets: int
     """How many of the matrices, from the first, are targets; the rest are inputs."""
     unscorable: str = ""
+    unknown_as_zero: bool = False
 
     def __len__(self) -> int:
         return len(self.matrices)
@@ -42,7 +44,8 @@ class Rows:
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         tensors = [as_tensor(stream) for stream in self.matrices.take(indices)]
-        return Batch(tensors[self.targets :], tensors[: self.targets], self.unscorable)
+        targets, inputs = tensors[: self.targets], tensors[self.targets :]
+        return Batch(inputs, targets, self.unscorable, self.unknown_as_zero)
 
 
 def as_tensor(stream: Stream) -> Tensor | Steps:

@@ -24,6 +24,8 @@ class Schema(Section):
     targets: list[Target]
     numbered: list[str]
     """All columns of a training file that names none."""
+    unknown_as_zero: bool = True
+    """In runs begun in format 1, an unknown class adds 0 to the losses that steer the run."""
 
     def encode(self, chunk: Chunk, with_targets: bool) -> list[Stream]:
         """The targets, then the inputs."""
@@ -80,6 +82,7 @@ def fit_schema(chunks: Iterator[Chunk], options: Options) -> Schema:
         ],
         targets=[survey.target(options.loss) for survey in targets.values()],
         numbered=list(head.streams) if head.numbered else [],
+        unknown_as_zero=False,
     )
 
 

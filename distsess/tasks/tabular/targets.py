@@ -13,7 +13,8 @@ from distsess.control.sections import Section
 from distsess.control.sums import Sum, Sums
 from distsess.data.cells import labels, numbers
 from distsess.data.encoders import codes_of, dense
-from distsess.data.streams import Chunk, Stream, first, warn_once
+from distsess.data.memory import check_room
+from distsess.data.streams import Chunk, Stream, first, row_of, warn_once
 from distsess.engine import metrics
 from distsess.tasks.tabular.options import Loss
 
@@ -44,12 +45,14 @@ class Classes(Section):
             _refuse(chunk, self.name, stream, np.asarray(stream.values) == "", _MISSING)
             codes = codes_of(stream, pa.array(self.labels, pa.string()))
         if (row := first(codes < 0)) is not None:
-            problem = "this class is not in the training data, so it always counts as a miss"
+            label = "this class" if self.one_hot else repr(stream.values[row].as_py()[:40])
+            problem = f"{label} is not in the training data, so it always counts as a miss"
+            problem += ", and is left out of the loss" if self.loss == "cross_entropy" else ""
             warn_once(chunk.path, self.name, chunk.fault(self.name, row, problem))
         return Stream(codes[:, None])
 
-    def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Tensor, Sums]:
-        """The loss's total, and the metrics."""
+    def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Sum, Sums]:
+        """The loss and the metrics. A class that has no output has no cross-entropy."""
         classes = target[:, 0]
         if self.loss == "cross_entropy":
             loss = metrics.cross_entropy(output, classes)
@@ -58,7 +61,7 @@ class Classes(Section):
             loss = _elementwise(self.loss, output, one_hot.to(output.dtype))
         right, count = (output.argmax(-1) == classes).sum(), len(classes)
         sums = {"accuracy": Sum(right, count), "error": Sum(count - right, count)}
-        return loss.total, {prefix + name: value for name, value in sums.items()}
+        return loss, {prefix + name: value for name, value in sums.items()}
 
     def predict(self, output: Tensor) -> dict[str, Any]:
         links = {"cross_entropy": output.softmax(-1), "binary_cross_entropy": output.sigmoid()}
@@ -86,6 +89,15 @@ class Quantities(Section):
         stream = numbers(chunk, self.name)
         if stream.is_sparse:
             rows = stream.values.copy()
+            if (entry := first(rows.indices >= self.width)) is not None:
+                problem = (
+                    f"{rows.indices[entry]} is no index in the training data, so it is left out"
+                )
+                fault = chunk.fault(self.name, row_of(rows.indptr, entry), problem)
+                warn_once(chunk.path, self.name, fault)
+            check_room(
+                9 * rows.shape[0] * self.width, f"{chunk.path}: {self.name}: as dense rows it"
+            )
             rows.resize(rows.shape[0], self.width)
             values = rows.toarray()
         else:
@@ -96,12 +108,12 @@ class Quantities(Section):
             _refuse(chunk, self.name, stream, (values < 0) | (values > 1), problem)
         return Stream(values)
 
-    def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Tensor, Sums]:
-        """The loss's total, and the metrics."""
+    def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Sum, Sums]:
+        """The loss and the metrics."""
         mean, scale = self._units(output.device)
         standard = (target - mean) / scale
         prediction = self._in_own_units(output.detach())
-        return _elementwise(self.loss, output, standard.to(output.dtype)).total, {
+        return _elementwise(self.loss, output, standard.to(output.dtype)), {
             **metrics.rmse(prediction, target, f"{prefix}rmse"),
             f"{prefix}mse": metrics.mse(prediction, target),
             f"{prefix}mae": metrics.mae(prediction, target),

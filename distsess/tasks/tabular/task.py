@@ -1,6 +1,7 @@
 """The `tabular` task."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from distsess.tasks.tabular.targets import Classes
 Side = tuple[float, int, bool]
 """A side of the training file's split: the share held out, the seed, and whether it is held."""
 
+_OWN_LOSS = "#loss"
+
 
 class Tabular(Task):
     """Predicts some columns or streams of a table from the others."""
@@ -34,6 +37,7 @@ class Tabular(Task):
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
         self._parsed: tuple[Any, Schema] | None = None
+        self._unknown_as_zero = False
 
     @property
     def schema(self) -> Schema:
@@ -49,6 +53,8 @@ class Tabular(Task):
         if "schema" not in self.assets:
             chunks = _chunks(self.options.sources["train"], self._side("train"))
             self.assets["schema"] = fit_schema(chunks, self.options).model_dump(mode="json")
+        # A resumed run must compare new readings with old ones on the same scale.
+        self._unknown_as_zero = self.schema.unknown_as_zero
 
     def defaults(self) -> Mapping[str, Any]:
         train, (target, *others) = self.options.sources["train"], self.schema.targets
@@ -59,7 +65,10 @@ class Tabular(Task):
     def dataset(self, split: str) -> Rows | None:
         side = self._side(split)
         source = self.options.sources.get("train" if side else split)
-        return self._rows(source, side) if source else None
+        if source is None:
+            return None
+        as_zero = self._unknown_as_zero and split in ("train", "validation")
+        return replace(self._rows(source, side), unknown_as_zero=as_zero)
 
     def read(self, path: str) -> Rows:
         source = Source(path=path).over(self.options.reader)
@@ -92,14 +101,25 @@ class Tabular(Task):
         if batch.unscorable:
             raise InputError(batch.unscorable)
         targets = self.schema.targets
-        losses = []
+        rows, losses = len(batch.targets[0]), {}
         sums: Sums = {}
         outputs = self._outputs(model, batch)
         for target, output, truth in zip(targets, outputs, batch.targets, strict=True):
             loss, own = target.measure(output, truth, f"{target.name}/" if targets[1:] else "")
-            losses.append(loss)
+            losses[target.name + _OWN_LOSS] = loss
             sums |= own
-        return {"loss": Sum(sum(losses), len(batch.targets[0])), **sums}
+        total = Sum(sum(loss.total for loss in losses.values()), rows)
+        if batch.unknown_as_zero:
+            return {"loss": total, **sums}
+        return {"loss": total, **losses, **sums} if targets[1:] else {"loss": loss, **sums}
+
+    def summarize(self, sums: Mapping[str, Sum]) -> dict[str, float]:
+        """With several targets, each one's loss is a mean over the rows that it can score."""
+        losses = {name: each for name, each in sums.items() if name.endswith(_OWN_LOSS)}
+        means = super().summarize({name: sums[name] for name in sums if name not in losses})
+        if any(each.count != sums["loss"].count for each in losses.values()):
+            means["loss"] = sum(each.mean for each in losses.values())
+        return means
 
     def predict(self, model: Any, batch: Batch) -> dict[str, Any]:
         pairs = zip(self.schema.targets, self._outputs(model, batch), strict=True)

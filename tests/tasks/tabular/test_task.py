@@ -117,12 +117,40 @@ def test_the_kind_of_target_is_inferred(tmp_path, targets, arguments, metric):
     assert np.isfinite(measured(task)[0][metric])
 
 
-def test_an_unseen_class_counts_as_a_miss(tmp_path):
-    task = prepared(tmp_path, target="Kind")
-    metrics, _ = measured(
-        task, task.read(saved(tmp_path / "v.csv", ROWS.replace(",y,", ",z,").replace(",x,", ",z,")))
-    )
-    assert metrics["error"] == 1
+@pytest.mark.parametrize("target", [["Kind"], ["Kind", "Price"]])
+@pytest.mark.parametrize("kinds", ["xyzz", "zzzy", "zzzz"])
+def test_an_unseen_class_is_a_miss_and_is_left_out_of_the_loss(tmp_path, caplog, target, kinds):
+    task = prepared(tmp_path, target=target, inputs="Size")
+    text = "Size,Kind,Price\n" + "".join(f"{i},{kind},20\n" for i, kind in enumerate(kinds))
+    metrics, outputs = measured(task, task.read(saved(tmp_path / "v.csv", text)))
+    known = [-np.log(p[k]) for p, k in zip(outputs["Kind_score"], kinds, strict=True) if k in p]
+    loss = np.mean(known) if known else np.nan
+    if "Price" in target:
+        loss += np.mean((outputs["Price"].numpy() - 20) ** 2) / np.var([10, 20, 30, 40])
+    assert metrics["loss"] == pytest.approx(loss, 1e-5, nan_ok=True)
+    misses = np.mean(np.array(outputs["Kind"]) != list(kinds))
+    assert metrics.get("error", metrics.get("Kind/error")) == misses
+    assert not any("#" in name for name in metrics)
+    assert "Kind: 'z' is not in the training data" in caplog.text
+
+
+def test_a_run_begun_in_format_1_keeps_the_scale_of_its_validation_loss(tmp_path):
+    other = saved(tmp_path / "v.csv", ROWS.replace(",y,", ",z,"))
+    task = prepared(tmp_path, target="Kind", validation=other, test=other)
+    task.assets["schema"] = dict(task.assets["schema"])
+    del task.assets["schema"]["unknown_as_zero"]
+    task.prepare()
+    counts = [
+        task.measure(task.model(), whole(task.dataset(split)))["loss"].count
+        for split in ("validation", "test")
+    ]
+    assert counts == [4, 2]
+
+
+def test_a_sparse_target_that_training_lacks_is_mentioned(tmp_path, caplog):
+    task = prepared(tmp_path, "|x 1 |y 0:1 1:1\n|x 2 |y 1:1\n", ".ctf", target="y")
+    task.read(saved(tmp_path / "v.ctf", "|x 1 |y 0:1\n|x 1 |y 7:1\n"))
+    assert "line 2: y: 7 is no index in the training data" in caplog.text
 
 
 def test_a_label_is_matched_whatever_its_spacing_or_case(tmp_path, caplog):

@@ -7,6 +7,7 @@ import pytest
 
 import distsess as ds
 from distsess.candidate import open_candidate
+from distsess.cli.evaluate import evaluate
 from tests.support.outside import ROOT, shared
 from tests.support.tables import saved
 
@@ -26,6 +27,17 @@ def test_the_example_configs_learn(tmp_path, monkeypatch, name, good):
     monkeypatch.chdir(ROOT)
     config = ds.Config.from_yaml(f"configs/{name}.yaml", [f"run_dir={tmp_path}/run"])
     assert good(ds.TrainingSession(config.updated(SHORT)).train().candidate.value)
+
+
+def test_a_file_of_unknown_classes_has_no_loss(tmp_path, capsys):
+    rows = "x,kind\n" + "".join(f"{i},{'high' if i > 20 else 'low'}\n" for i in range(40))
+    test = saved(tmp_path / "test.csv", rows.replace("h\n", "h.\n").replace("w\n", "w.\n"))
+    task = {"train": saved(tmp_path / "t.csv", rows), "validation": test, "test": test}
+    for _ in range(2):  # the second time reads the stored result
+        result = trained(tmp_path / "run", task | {"target": "kind"}, stop={"max_updates": 3})
+        assert np.isnan(result.test["loss"]) and result.test["accuracy"] == 0
+    evaluate(str(tmp_path / "run"), test)
+    assert "loss nan (over 0)\naccuracy 0 (over 40)" in capsys.readouterr().out
 
 
 def test_the_convolution_example_is_short_and_learns(tmp_path):
