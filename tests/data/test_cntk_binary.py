@@ -1,4 +1,5 @@
 import struct
+from itertools import product
 
 import pytest
 from hypothesis import given
@@ -61,14 +62,18 @@ def test_what_is_written_comes_back(tmp_path, rows, block, real):
     assert read(tmp_path, pair, format="dssm", dtype=real[1]) == {"features": rows}
 
 
-@SEEDED
-@given(st.sampled_from(list(FILES)), st.integers(0, 101), st.integers(1, 255))
-def test_any_changed_byte_is_read_or_refused(tmp_path, kind, at, flip):
-    content = bytearray(FILES[kind])
-    content[at % len(content)] ^= flip
-    try:
-        table = read(tmp_path, content, format=kind, dimensions={"x": 4, "features": 4})
-    except InputError as error:
-        assert "t.bin, offset" in str(error)
-    else:
-        assert {len(stream) for stream in table.values()} == {2}
+@pytest.mark.parametrize("kind", FILES)
+def test_any_changed_byte_is_read_or_refused(tmp_path, kind):
+    """Every byte in turn, since few of them are values, where a change goes unseen."""
+    accepted = 0
+    for at, flip in product(range(len(FILES[kind])), (1, 128)):
+        content = bytearray(FILES[kind])
+        content[at] ^= flip
+        try:
+            table = read(tmp_path, content, format=kind, dimensions={"x": 4, "features": 4})
+        except InputError as error:
+            assert "t.bin, offset" in str(error)
+        else:
+            assert {len(stream) for stream in table.values()} == {2}
+            accepted += 1
+    assert accepted > 10

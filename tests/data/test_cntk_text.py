@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from distsess.data import cntk_text
 from distsess.errors import InputError
-from tests.support.tables import SEEDED, read_all, saved
+from tests.support.tables import SEEDED, lines_of, mistyped, read_all, saved
 
 
 def read(tmp_path, text, **options):
@@ -73,14 +73,15 @@ def test_what_is_written_comes_back_whatever_the_chunks(tmp_path, monkeypatch, s
     }
 
 
-PIECES = st.sampled_from(["|a ", "|b", "|#", "1", "2:3", " ", "\n", "-", ".", "e", ":", "\u00a0"])
+TEXTS = lines_of("|a 1 2.5  |b 2:3  |# a note", " |b 10:-1e2  |a 120 345  |# another note")
+SLIPS = ["1", " ", "|a ", "|#", "2:3", "\n", "-", ".", "e", ":", "\u00a0"]
 
 
 @SEEDED
-@given(st.lists(PIECES, max_size=12))
-def test_any_text_is_read_or_refused(tmp_path, pieces):
+@given(mistyped(TEXTS, SLIPS))
+def test_any_text_is_read_or_refused(tmp_path, text):
     try:
-        table = read(tmp_path, "|a " + "".join(pieces), dimensions={"a": 3})
+        table = read(tmp_path, text, dimensions={"a": 3})
     except InputError as error:
         assert "t.ctf, line" in str(error)
     else:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from distsess.data import csv_reader, lines
 from distsess.errors import InputError
-from tests.support.tables import SEEDED, read_all, saved
+from tests.support.tables import SEEDED, lines_of, mistyped, read_all, saved
 
 CLEAN = "size,price,town\n1.5,1200.25,Oslo\n2,,New York\n-0.25,30,Oslo\n"
 TABLE = {
@@ -146,11 +146,12 @@ def test_the_layout_is_found(tmp_path, title, header, delimiter, trailing, rows)
 
 
 @SEEDED
-@given(st.text('a1,;."\n\t #-e', min_size=1, max_size=30))
+@given(mistyped(lines_of("1,x,2.5", '-1.5,"y, z",', "1e1,,words"), 'a1,;."\n\t #-e'))
 def test_any_text_is_read_or_refused(tmp_path, text):
     try:
-        table = read_all(saved(tmp_path / "t.csv", text), ["a", "1"])
+        table = read_all(saved(tmp_path / "t.csv", "a,b,c\n" + text), ["a"])
     except InputError as error:
         assert "t.csv" in str(error)
     else:
-        assert len({len(column) for column in table.values()}) == 1
+        rows = [row for row in csv.reader(io.StringIO(text)) if "".join(row).strip()]
+        assert {len(column) for column in table.values()} == {len(rows)}

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distsess.errors import InputError
-from tests.support.tables import SEEDED, read_all, saved
+from tests.support.tables import SEEDED, lines_of, mistyped, read_all, saved
 
 
 def test_labels_query_ids_and_comments(tmp_path):
@@ -34,11 +34,15 @@ def test_what_is_written_comes_back(tmp_path, rows):
 
 
 @SEEDED
-@given(st.text("12:: \n.#-e", min_size=1, max_size=20))
+@given(mistyped(lines_of("1 2:1.5 12:-2", "-2.5 1:1e2 # note", "2:21"), "12: \n.#-e"))
 def test_any_text_is_read_or_refused(tmp_path, text):
     try:
         table = read_all(saved(tmp_path / "t.svm", text), dimensions={"features": 30})
     except InputError as error:
         assert "t.svm" in str(error)
     else:
-        assert len(table["label"]) == len(table["features"])
+        assert (
+            len(table["label"])
+            == len(table["features"])
+            == sum(bool(line.partition("#")[0].strip()) for line in text.split("\n"))
+        )

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from distsess.data.vocabulary import Vocabulary, frequent_words, read_vocabulary
 from distsess.errors import InputError
-from tests.support.tables import SEEDED
+from tests.support.tables import SEEDED, mistyped
 from tests.support.text import write
 
 COUNTS = {"a": 5, "b": 1, "c": 3, "d": 2, "e": 4}
@@ -106,14 +106,15 @@ def test_what_is_listed_comes_back(tmp_path, format, entries):
         assert {word: share / sum(shares.values()) for word, share in shares.items()} in found
 
 
-FIELDS = st.sampled_from(["a", "b", "<unk>", "</s>", "0", "1", "-1", "0.5", "inf", "\n"])
+SLIPS = ["a", "<unk>", "</s>", "0", "1", "-", ".5", "e999", " ", "\n"]
 
 
 @SEEDED
-@given(st.sampled_from(list(LINE)), st.lists(FIELDS, max_size=7))
-def test_any_text_gives_distributions_or_is_refused(tmp_path, format, fields):
+@given(st.sampled_from(list(LINE)), ENTRIES, st.data())
+def test_any_text_gives_distributions_or_is_refused(tmp_path, format, entries, data):
+    text = "\n".join(LINE[format].format(word, *entry) for word, entry in entries.items())
     try:
-        vocabulary = from_file(tmp_path, [" ".join(fields)], format)
+        vocabulary = from_file(tmp_path, [data.draw(mistyped(st.just(text), SLIPS))], format)
     except InputError as error:
         assert "words.txt" in str(error)
     else:

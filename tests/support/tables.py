@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
 
 from distsess.data.cells import numbers
 from distsess.data.formats import read_chunks
@@ -13,6 +14,18 @@ SEEDED = settings(
     max_examples=40,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
+
+
+@st.composite
+def mistyped(draw, texts, slips):
+    """A valid text with one slip in it. Random text is almost never valid, and tests little."""
+    text = draw(texts)
+    at = draw(st.sampled_from(range(len(text) + 1)))
+    return text[:at] + draw(st.sampled_from(slips)) + text[at + draw(st.integers(0, 1)) :]
+
+
+def lines_of(*lines):
+    return st.lists(st.sampled_from(lines), min_size=2, max_size=4).map("\n".join)
 
 
 def saved(path, content):
