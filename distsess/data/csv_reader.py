@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distsess.data.cells import matches
-from distsess.data.csv_layout import CsvLayout, find_layout, records
+from distsess.data.csv_layout import CsvLayout, find_layout
+from distsess.data.csv_records import AS_TEXT, records
 from distsess.data.source import Source
-from distsess.data.streams import CHUNK_VALUES, Chunk, Stream, first
+from distsess.data.streams import CHUNK_BYTES, CHUNK_VALUES, Chunk, Stream, first
 from distsess.errors import InputError
 
 _SPACES, _MINUS = " \u00a0\u202f", "\u2212"
@@ -46,20 +47,26 @@ def _blocks(source: Source, layout: CsvLayout) -> Iterator[tuple[list[int], pa.A
     needed = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
     lines: list[int] = []
     cells: list[str] = []
-    for line, row in records(source.lines(), layout.delimiter, source.path, layout.lines_above):
+    size = 0
+    for line, row in records(source, layout.delimiter, layout.quotes, layout.lines_above):
+        text = "".join(row)
+        if layout.strays and "\n" in text:
+            layout.strays.check(line, row)
         if len(row) != width:
             if len(row) < needed or any(map(str.strip, row[width:])):
                 problem = f"expected {width} cells separated by {layout.delimiter!r}"
+                quoted = "\n" in text or layout.delimiter in text
                 raise InputError(
-                    f"{source.path}, line {line}: {problem}, found {len(row)}; mend the line, "
-                    "or set reader.delimiter or reader.skip_lines"
+                    f"{source.path}, line {line}: {problem}, found {len(row)}; mend the line, or "
+                    + (AS_TEXT if quoted else "set reader.delimiter or reader.skip_lines")
                 )
             row = (row + [""] * width)[:width]
-        if len(cells) >= CHUNK_VALUES:
+        if len(cells) >= CHUNK_VALUES or size >= CHUNK_BYTES:
             yield lines, pa.array(cells, pa.large_string())
-            lines, cells = [], []
+            lines, cells, size = [], [], 0
         lines.append(line)
         cells += row
+        size += len(text)
     if lines:
         label = next(filter(str.strip, cells[-width:]))
         if label.strip(" :").lower() in _TOTALS and cells.count(label) == 1 < len(lines):

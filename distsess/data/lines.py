@@ -4,15 +4,19 @@ import codecs
 import io
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import pyarrow as pa
 from pydantic import AfterValidator
 
 from distsess import files
+from distsess.data.memory import free_memory, megabytes
 from distsess.errors import InputError
 
 MAX_LINE = 16_000_000
+TEXT_COST = 24
+"""The bytes that a character may come to once its line is split into short words or cells."""
+_SHORT_LINE = 100_000
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
@@ -36,16 +40,16 @@ def extension(uri: str) -> str:
 def read_lines(uri: str, encoding: str, advice: str, longest: int = MAX_LINE) -> Iterator[str]:
     """Each line, ending in a newline whichever kind the file has.
 
-    `advice` is for a file that is not text in this encoding.
+    `advice` is for a file that is not text in this encoding. A line is refused before it is
+    whole if it passes `longest`, or would not fit in memory.
     """
-    path, number = files.local_copy(uri), 1
+    path, number, short = files.local_copy(uri), 1, min(longest, _SHORT_LINE)
     try:
         stream = pa.input_stream(path, _COMPRESSIONS.get(path.suffix.lower()))
         with io.TextIOWrapper(stream, encoding) as file:
-            while line := file.readline(longest + 1):
-                if len(line) > longest:
-                    problem = f"longer than the limit of {longest:,} characters"
-                    raise InputError(f"{uri}, line {number}: {problem}")
+            while line := file.readline(short + 1):
+                if len(line) > short:
+                    line = _long_line(line, file, longest, f"{uri}, line {number}")
                 if "\0" in line:  # as in UTF-16, whose ASCII would pass for UTF-8
                     raise UnicodeError
                 yield line.removeprefix("\ufeff")  # joined files have one at each seam
@@ -58,3 +62,17 @@ def read_lines(uri: str, encoding: str, advice: str, longest: int = MAX_LINE) ->
         raise InputError(f"{uri}, line {number}: {problem}; {advice}") from None
     except OSError as error:
         raise InputError(f"{uri}: cannot be read: {error}") from None
+
+
+def _long_line(start: str, file: TextIO, longest: int, place: str) -> str:
+    free = free_memory()
+    most = min(longest, free // TEXT_COST)
+    line = start if start.endswith("\n") else start + file.readline(max(0, most + 1 - len(start)))
+    if len(line) > longest:
+        raise InputError(f"{place}: longer than the limit of {longest:,} characters")
+    if len(line) > most:
+        raise InputError(
+            f"{place}: longer than the {most:,} characters that {megabytes(free)} of free memory "
+            "can take; split it into shorter lines"
+        )
+    return line

@@ -10,8 +10,15 @@ from distsess.control.sections import Count, Natural, Section
 from distsess.data.lines import Encoding, read_lines
 from distsess.data.streams import MAX_SPARSE_WIDTH, folded
 
+MAX_NAME = 10_000
+"""The characters of a name or path in a task's arguments."""
+
 Format = Literal["csv", "parquet", "hdf5", "numpy", "libsvm", "cntk_text", "cntk_binary", "dssm"]
-Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+Name = Annotated[
+    str,
+    Field(max_length=MAX_NAME),
+    BeforeValidator(lambda name: str(name) if type(name) is int else name),
+]
 """A column or stream. Columns with no header are named by number, which YAML does not quote."""
 
 
@@ -28,6 +35,8 @@ class Reader(Section):
     """Of a text file."""
     delimiter: Annotated[str, Field(pattern='^[^"\r\n]$')] | None = None
     """Between the cells of a CSV file. Null finds a comma, semicolon, tab or bar."""
+    quotes: bool | None = None
+    """Whether quotation marks enclose a CSV file's cells, or are ordinary text. Null finds out."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a CSV file. Null finds it."""
     header: bool | list[Name] | None = None
@@ -43,7 +52,7 @@ class Reader(Section):
 
 
 class Source(Reader):
-    path: Annotated[str, Field(min_length=1)]
+    path: Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
     """A file or `s3://` URI. Any key of `reader` may stand beside it, for this file alone."""
 
     @model_validator(mode="before")

@@ -19,6 +19,8 @@ MAX_DENSE_WIDTH = 1_000_000
 MAX_SPARSE_WIDTH = 100_000_000
 CHUNK_VALUES = 1_000_000
 """About how much a reader holds at once, which bounds the memory that a conversion takes."""
+CHUNK_BYTES = 64_000_000
+"""The same bound where values are long, such as text. It counts them as they are once expanded."""
 
 Indices = NDArray[np.int64]
 Fault = Callable[[int, str], InputError]
