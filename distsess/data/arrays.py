@@ -17,9 +17,19 @@ import numpy as np
 import pyarrow as pa
 
 from distsess import files
+from distsess.data.memory import check_room, megabytes
 from distsess.data.source import Source
-from distsess.data.streams import CHUNK_VALUES, MAX_DENSE_WIDTH, MAX_STREAMS, Chunk, Stream
+from distsess.data.streams import (
+    CHUNK_BYTES,
+    CHUNK_VALUES,
+    MAX_DENSE_WIDTH,
+    MAX_STREAMS,
+    Chunk,
+    Stream,
+)
 from distsess.errors import InputError
+
+_LARGE, _BEST_COMPRESSION = 10**9, 10_000  # gzip reaches about 1,000
 
 
 def read_hdf5(source: Source) -> Iterator[Chunk]:
@@ -31,6 +41,14 @@ def read_hdf5(source: Source) -> Iterator[Chunk]:
                 raise InputError(f"{source.path}: {name}: its values are kept in other files")
             if item.size and not item.id.get_storage_size():
                 raise InputError(f"{source.path}: {name}: no values were ever written to it")
+            if item.size and item.nbytes > max(
+                _LARGE, _BEST_COMPRESSION * item.id.get_storage_size()
+            ):
+                problem = f"nearly all of its {megabytes(item.nbytes)} were never written"
+                raise InputError(f"{source.path}: {name}: {problem}")
+            if item.compression:
+                block = math.prod(item.chunks) * item.dtype.itemsize
+                check_room(2 * block, f"{source.path}: {name}: a chunk, once expanded,")
             arrays[name] = item
 
     try:
@@ -56,6 +74,12 @@ def read_numpy(source: Source) -> Iterator[Chunk]:
         arrays = {}
         try:
             with zipfile.ZipFile(path) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+                if size > shutil.disk_usage(folder).free:
+                    raise InputError(
+                        f"{source.path}: unpacked, its {megabytes(size)} do not fit in "
+                        f"{Path(folder).parent}; set TMPDIR to a folder with room"
+                    )
                 for i, name in enumerate(archive.namelist()):
                     unpacked = Path(folder, str(i))
                     with archive.open(name) as member, unpacked.open("wb") as copy:
@@ -87,7 +111,11 @@ def _chunks(path: str, arrays: Mapping[str, Any]) -> Iterator[Chunk]:
         if not 0 < width <= MAX_DENSE_WIDTH:
             problem = f"a sample has {width:,} values; the limits are 1 and {MAX_DENSE_WIDTH:,}"
             raise InputError(f"{path}: {name}: {problem}")
-    step = max(1, CHUNK_VALUES // max(1, sum(widths.values())))
+    row_size = sum(widths[name] * array.dtype.itemsize for name, array in arrays.items())
+    check_room(2 * row_size, f"{path}: a row")
+    step = max(
+        1, min(CHUNK_VALUES // max(1, sum(widths.values())), CHUNK_BYTES // max(1, row_size))
+    )
     for begin in range(0, max(lengths, default=0), step):
         parts: dict[str, Any] = {}
         for name, array in arrays.items():

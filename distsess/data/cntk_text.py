@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from distsess.data.fields import parse_numbers, parse_pairs
+from distsess.data.lines import TEXT_COST
+from distsess.data.memory import TRIFLE, check_room
 from distsess.data.source import Source
 from distsess.data.streams import (
+    CHUNK_BYTES,
     CHUNK_VALUES,
     MAX_DENSE_WIDTH,
     MAX_STREAMS,
@@ -26,6 +29,7 @@ from distsess.errors import InputError
 
 _NUMBER = r"[-+]?[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?"
 _SEQUENCE_ID = re.compile(r"[0-9]{1,20}")
+_FIELD_COST = 400  # the bytes that hold one stream of one line, beside its text
 
 Line = tuple[int, dict[str, str]]
 """A line's number, and the text of each stream on it."""
@@ -44,7 +48,7 @@ def read_cntk_text(source: Source) -> Iterator[Chunk]:
     widths: dict[str, int] = {}  # of each stream that has shown a value; 0 for a sparse one
     streams: dict[str, _Fields] = defaultdict(_Fields)
     places: list[int] = []
-    size = 0
+    size = characters = 0
 
     def chunk() -> Chunk:
         parsers = {
@@ -63,12 +67,13 @@ def read_cntk_text(source: Source) -> Iterator[Chunk]:
                 fields.lines.append(number)
                 fields.samples.append(len(places))
                 size += widths.get(name) or 1 + text.count(":")
+                characters += len(text)
         if len(streams) > MAX_STREAMS:
             raise InputError(f"{source.path}: more than the limit of {MAX_STREAMS:,} streams")
         places.append(sequence[0][0])
-        if size >= CHUNK_VALUES:
+        if size >= CHUNK_VALUES or characters >= CHUNK_BYTES:
             yield chunk()
-            streams, places, size = defaultdict(_Fields), [], 0
+            streams, places, size, characters = defaultdict(_Fields), [], 0, 0
     if places:
         yield chunk()
 
@@ -76,6 +81,7 @@ def read_cntk_text(source: Source) -> Iterator[Chunk]:
 def _sequences(source: Source) -> Iterator[list[Line]]:
     sequence: list[Line] = []
     current: int | None = None  # stays None if the first line has no id: all ids are then ignored
+    size = checked = 0
     for number, line in enumerate(source.lines(), 1):
         try:
             given, texts = _split(line)
@@ -88,7 +94,12 @@ def _sequences(source: Source) -> Iterator[list[Line]]:
         elif current is None or given not in (None, current):
             yield _checked(sequence, source.path)
             sequence, current = [], None if current is None else given
+            size = checked = 0
         sequence.append((number, texts))
+        size += TEXT_COST * len(line) + _FIELD_COST * len(texts)
+        if size > checked + TRIFLE:
+            check_room(size, f"{source.path}, line {sequence[0][0]}: the sequence that starts here")
+            checked = size
     if sequence:
         yield _checked(sequence, source.path)
 
@@ -142,6 +153,7 @@ def _dense(source: Source, name: str, texts: list[str], width: int, fault: Fault
     if not declared and (step := first(counts < width)) is not None:
         padded = fault(step, f"{counts[step]} of {width} values; the rest are zeros")
         warn_once(source.path, name, padded)
+    check_room(9 * len(texts) * width, f"{source.path}: {name}: padding to {width:,} values")
     values = np.zeros((len(texts), width))
     values[np.arange(width) < counts[:, None]] = given
     return values

@@ -8,7 +8,7 @@ import numpy as np
 from distsess.data.cells import NUMBER
 from distsess.data.fields import parse_numbers, parse_pairs
 from distsess.data.source import Source
-from distsess.data.streams import CHUNK_VALUES, Chunk, Stream
+from distsess.data.streams import CHUNK_BYTES, CHUNK_VALUES, Chunk, Stream
 from distsess.errors import InputError
 
 _LINE = re.compile(r"(?:([^\s:]+)(?:\s+|$))?(?:qid:\S+\s*)?(.*)")
@@ -16,14 +16,15 @@ _LINE = re.compile(r"(?:([^\s:]+)(?:\s+|$))?(?:qid:\S+\s*)?(.*)")
 
 def read_libsvm(source: Source) -> Iterator[Chunk]:
     rows: list[tuple[int, str, str]] = []
-    size = 0
+    size = characters = 0
     for number, line in enumerate(source.lines(), 1):
         if (text := line.partition("#")[0].strip()) and (parts := _LINE.match(text)):
             rows.append((number, parts[1] or "", parts[2]))
             size += 1 + text.count(":")
-        if size >= CHUNK_VALUES:
+            characters += len(text)
+        if size >= CHUNK_VALUES or characters >= CHUNK_BYTES:
             yield _chunk(source, rows)
-            rows, size = [], 0
+            rows, size, characters = [], 0, 0
     if rows:
         yield _chunk(source, rows)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distsess import files
+from distsess.data.memory import check_room
 from distsess.data.source import Source
 from distsess.data.streams import (
+    CHUNK_BYTES,
     CHUNK_VALUES,
     MAX_DENSE_WIDTH,
     MAX_STREAMS,
@@ -24,6 +27,7 @@ from distsess.data.streams import (
 from distsess.errors import InputError
 
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+_COPIES = 4  # of a batch, while it is decoded and converted
 _LISTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 
 
@@ -38,7 +42,9 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
             group = file.metadata.row_group(0)
             values = sum(group.column(i).num_values for i in range(group.num_columns))
             step = max(1, CHUNK_VALUES * max(1, group.num_rows) // max(100, values))
-            for batch in file.iter_batches(step):
+            row_size = max(_row_sizes(path, file.metadata))
+            check_room(_COPIES * row_size, f"{source.path}: a row, once expanded,")
+            for batch in file.iter_batches(min(step, max(1, CHUNK_BYTES // row_size))):
                 batch.validate(full=True)
                 streams = {
                     name: partial(_stream, column, partial(_fault, source.path, done, name))
@@ -47,8 +53,36 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
                 }
                 yield Chunk(source.path, "row", done + 1 + np.arange(len(batch)), streams)
                 done += len(batch)
+    except MemoryError:
+        problem = "once expanded, the rows from here on do not fit in memory"
+        raise InputError(f"{source.path}, row {done + 1}: {problem}") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{source.path}, row {done + 1}: not valid Parquet: {error}") from None
+
+
+def _row_sizes(path: Path, metadata: pq.FileMetaData) -> Iterator[int]:
+    """The expanded bytes of a row in each group. A value that recurs is stored only once."""
+    texts = [c.path for c in metadata.schema if c.physical_type == "BYTE_ARRAY"]
+    with pq.ParquetFile(
+        path, metadata=metadata, read_dictionary=texts, buffer_size=2**20, pre_buffer=False
+    ) as file:
+        for index in range(metadata.num_row_groups):
+            group, size = metadata.row_group(index), 0
+            for column in map(group.column, range(group.num_columns)):
+                each = 8
+                is_text = column.physical_type == "BYTE_ARRAY"
+                if is_text and column.has_dictionary_page and column.num_values:
+                    top = next(file.iter_batches(1, [index], [column.path_in_schema]))
+                    each += max(map(_longest_entry, top.columns), default=0)
+                size += max(column.total_uncompressed_size, column.num_values * each)
+            yield 1 + size // max(1, group.num_rows)
+
+
+def _longest_entry(column: pa.Array) -> int:
+    """Of the dictionary, which comes whole with the first row."""
+    if pa.types.is_dictionary(column.type):
+        return int(pc.max(pc.binary_length(column.dictionary)).as_py() or 0)
+    return _longest_entry(column.values) if any(test(column.type) for test in _LISTS) else 0
 
 
 def _fault(path: str, above: int, name: str, row: int, problem: str) -> InputError:

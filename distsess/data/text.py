@@ -9,10 +9,13 @@ from pathlib import Path
 
 from distsess import files
 from distsess.data.lines import extension, read_lines
+from distsess.data.memory import check_room
 from distsess.errors import InputError, suggestion
 
 MAX_TEXT_LINE = 250_000_000
 """Some corpora are one line: text8 has 100,000,000 characters."""
+_TOKENIZER_COST = 300
+"""The bytes that a Hugging Face tokenizer may take for each of UTF-8. It aborts without them."""
 
 
 def read_text(uri: str, encoding: str) -> Iterator[str]:
@@ -55,8 +58,10 @@ def read_documents(uri: str, encoding: str, field: str) -> Iterator[str]:
     """The text of each line, or in JSON Lines its `field`. A blank line gives an empty string."""
     as_json = is_json_lines(uri)
     for number, line in enumerate(read_text(uri, encoding), 1):
-        text = line.strip()
-        yield _text_in(text, field, f"{uri}, line {number}") if text and as_json else text
+        text, place = line.strip(), f"{uri}, line {number}"
+        text = _text_in(text, field, place) if text and as_json else text
+        check_room(_TOKENIZER_COST * len(text.encode()), f"{place}: tokenising so long a text")
+        yield text
 
 
 def _text_in(line: str, field: str, place: str) -> str:

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from distsess.control.sections import Count, parse_section
 from distsess.control.sums import Sum
+from distsess.data.source import MAX_NAME
 from distsess.data.text import composed, is_json_lines, read_documents
 from distsess.data.text_mixture import Sample
 from distsess.errors import InputError
@@ -20,7 +21,7 @@ from distsess.tasks.language_model.text_task import File, TextOptions, TextTask
 class Options(TextOptions):
     model: File
     """A name on the Hugging Face hub, or a folder that `save_pretrained` wrote."""
-    field: Annotated[str, Field(min_length=1)] = "text"
+    field: Annotated[str, Field(min_length=1, max_length=MAX_NAME)] = "text"
     """The key that holds the text in files named `.jsonl`, `.ndjson` or `.json`."""
     sequence_length: Count = 512
     """The most tokens that the model reads at once, or its own limit if that is lower."""

@@ -25,7 +25,7 @@ from distsess.tasks.language_model.bodies import State
 from distsess.tasks.language_model.network import Network
 from distsess.tasks.language_model.options import Options
 from distsess.tasks.language_model.text_task import TextTask
-from distsess.tasks.limits import check_parameters
+from distsess.tasks.limits import check_parameters, check_room_for
 
 
 class LanguageModel(TextTask):
@@ -34,6 +34,7 @@ class LanguageModel(TextTask):
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
         self._vocabulary: Vocabulary | None = None
+        self._parameters = 0
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -60,7 +61,7 @@ class LanguageModel(TextTask):
             counts, wanted.max_size, wanted.min_count, wanted.classes
         )
         self.assets["vocabulary"] = asdict(Vocabulary.fit(members, counts))
-        check_parameters(self.model, "task.model")
+        self._parameters = check_parameters(self.model, "task.model")
 
     def defaults(self) -> Mapping[str, Any]:
         return {
@@ -70,6 +71,7 @@ class LanguageModel(TextTask):
         }
 
     def model(self) -> Network:
+        check_room_for(self._parameters, "task.model")
         return Network(self.vocabulary, self.options.model)
 
     def texts(self, path: str) -> Iterator[str]:

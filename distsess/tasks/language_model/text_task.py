@@ -4,7 +4,6 @@ import math
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
@@ -12,19 +11,20 @@ from pydantic import BeforeValidator, Field, field_validator
 from distsess.control.sections import NonNegative, Positive, Section
 from distsess.control.sums import Sum
 from distsess.data.lines import Encoding
+from distsess.data.source import MAX_NAME
 from distsess.data.text_cache import Sequences, cached_sequences
 from distsess.data.text_mixture import Corpus, Mixture
 from distsess.engine.task import Task
 from distsess.errors import InputError
 
-_TEXTS_AT_ONCE = 256
+_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 500_000
 
 
 def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-File = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+File = Annotated[str, Field(min_length=1, max_length=MAX_NAME), BeforeValidator(_as_text)]
 
 
 class TrainingFile(Section):
@@ -115,9 +115,22 @@ class TextTask(Task):
     def _open(self, path: str, cut: bool = False, keep_blank: bool = False) -> Sequences:
         def sequences() -> Iterator[Sequence[int]]:
             texts = (text for text in self.texts(path) if text or keep_blank)
-            while some := list(islice(texts, _TEXTS_AT_ONCE)):
+            for some in _in_batches(texts):
                 for ids in self.encode(some):
                     yield from self.cut(ids) if cut else [ids]
 
         cache_key = [self.cache_key(path), self.options.encoding, cut, keep_blank]
         return cached_sequences(path, cache_key, sequences())
+
+
+def _in_batches(texts: Iterator[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if len(batch) == _TEXTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

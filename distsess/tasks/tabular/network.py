@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from distsess.data.encoders import Input
 from distsess.errors import InputError
-from distsess.tasks.limits import check_parameters
+from distsess.tasks.limits import check_parameters, check_room_for
 from distsess.tasks.tabular.layers import Activation, Layer
 from distsess.tasks.tabular.rows import Steps
 
@@ -52,7 +52,8 @@ class Network(nn.Module):
 
 
 def build_network(inputs: Sequence[Input], layers: list[Layer], activation: Activation) -> Network:
-    check_parameters(lambda: Network(inputs, layers, activation), "task.layers")
+    size = check_parameters(lambda: Network(inputs, layers, activation), "task.layers")
+    check_room_for(size, "task.layers")
     return Network(inputs, layers, activation)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from distsess.control.sections import Section
-from distsess.data.source import Name, Reader, Source
+from distsess.data.source import MAX_NAME, Name, Reader, Source
 from distsess.data.survey import ColumnType
 from distsess.tasks.tabular.layers import Activation, LayersOrSizes
 
@@ -51,7 +51,7 @@ class Options(Section):
     """The hidden layers, or all sizes as in `2:50*2:2`. Null picks a general-purpose network."""
     activation: Activation = "relu"
     """Of dense layers that name none."""
-    factory: str | None = None
+    factory: Annotated[str, Field(max_length=MAX_NAME)] | None = None
     """`module:function` that takes the widths of the inputs and targets, and returns a network."""
     loss: Loss | None = None
     """Null takes `cross_entropy` for classes and `squared_error` for numbers."""
