@@ -38,9 +38,12 @@ def records(source: Source, delimiter: str, quotes: bool, above: int) -> Iterato
             yield text
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     reader = csv.reader(
-        lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+        lines(),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
     )
     try:
         for cells in reader:
