@@ -7,6 +7,8 @@ from pathlib import Path
 
 from distsess.redaction import redact
 
+_LONGEST_QUOTE = 100
+
 
 class ExplainedError(Exception):
     def __init__(self, message: str) -> None:
@@ -27,6 +29,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(choices)}" if choices else "none is expected here"
+
+
+def shortened(text: str) -> str:
+    """As much of the user's `text` as a message should quote."""
+    text = redact(text)  # first, since half a secret would not be recognised
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
 def users_traceback(error: BaseException) -> str:

@@ -7,6 +7,7 @@ argument that is hidden is neither compared at a resume nor there when the task 
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 HIDDEN = "***"
@@ -49,7 +50,15 @@ _MARKUP = re.compile(r"\s*(?:<.*>|\[.*\]|\W*|.{1,3})\s*", re.DOTALL)
 _SOME_KEY = re.compile(r"(?!(?:.*_)?(?:cache|hash|public|sort)_)(?:.*_)?keys?(?:_\d+)?")
 _RANDOM = re.compile(r"(?:[a-zA-Z]{1,8}[-_]){0,3}(?=[a-zA-Z]*\d)[a-zA-Z\d]{20}[\w+=-]*")
 _WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_KEYED_BY_THE_USERS_COLUMNS = _any_of("types dtypes rename inputs splits dimensions columns")
+_KEYED_BY_THE_USERS_COLUMNS = {
+    "types",
+    "dtypes",
+    "rename",
+    "inputs",
+    "splits",
+    "dimensions",
+    "columns",
+}
 _PLAIN_NAME = re.compile(r"[A-Za-z_. -]{1,32}\d{0,3}")
 _LONGEST_NAME = 100
 
@@ -125,11 +134,8 @@ def is_secret(path: Sequence[str], value: Any) -> bool:
     if isinstance(value, bool):
         return False
     name = ""
-    for parent, key in zip(["", *path], path, strict=False):
-        name = "" if re.fullmatch(_KEYED_BY_THE_USERS_COLUMNS, parent) else _words(key)
-        if name in ("key", "keys", "tokens"):
-            name = f"{_words(parent)}_{name}"
-        if _SECRET_NAME.search(name) and (isinstance(value, str) or not _QUANTITY.search(name)):
+    for name, secret in map(_judged, ["", *path], path):
+        if secret and (isinstance(value, str) or not _QUANTITY.search(name)):
             return True
     # `acme_token` and `acme_key` could be either, so here the value decides.
     texts = [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, str)]
@@ -140,8 +146,17 @@ def is_secret(path: Sequence[str], value: Any) -> bool:
     return False
 
 
+@lru_cache(maxsize=256)
+def _judged(parent: str, key: str) -> tuple[str, bool]:
+    """The words of `key`, and whether they name a secret."""
+    name = "" if parent in _KEYED_BY_THE_USERS_COLUMNS else _words(key)
+    if name in ("key", "keys", "tokens"):
+        name = f"{_words(parent)}_{name}"
+    return name, bool(_SECRET_NAME.search(name))
+
+
 def _words(key: str) -> str:
-    if "/" in key or len(key) > _LONGEST_NAME:  # a file or a text, not a name
+    if len(key) > _LONGEST_NAME or "/" in key:  # a file or a text, not a name
         return ""
     return "_".join(_WORD.findall(key)).lower()
 

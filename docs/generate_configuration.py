@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from distsess.control import config_text
-from distsess.control.config import Config, Named
+from distsess.control.config import MAX_NAME, MAX_THREADS, MAX_WORKERS, Config, Named
 from distsess.control.sections import Section
 from distsess.tasks.registry import BUILT_IN
 
@@ -25,8 +25,11 @@ prints every key as resolved, since a built-in task brings defaults of its own.
   where it would change the result.
 - `1e-3` is a number everywhere. `2:50:2` and dates are text.
 - Relative paths start at the current folder.
-- A file may hold {config_text.MAX_BYTES:,} bytes and {config_text.MAX_VALUES:,} keys and \
-values, nested {config_text.MAX_DEPTH} deep.
+- A file and its overrides may hold {config_text.MAX_BYTES:,} bytes and \
+{config_text.MAX_VALUES:,} keys and values, nested {config_text.MAX_DEPTH} deep.
+  An alias counts as all that it stands for.
+- A name may have {MAX_NAME} characters. A run may have {MAX_WORKERS:,} workers, each with \
+{MAX_THREADS:,} threads and as many loaders.
 
 | Variable | Does |
 |---|---|

@@ -1,5 +1,6 @@
 """The ways to write a batch size, and the one schedule that they all become."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,4 +51,6 @@ def _whole(value: Any) -> int:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ValueError("expected a whole number above zero, or a schedule of them")
+    if value > sys.float_info.max:
+        raise ValueError(f"expected less than the limit of {sys.float_info.max:.2g}")
     return value

@@ -1,5 +1,6 @@
 """Every configuration key. docs/configuration.md is generated from this file."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -8,21 +9,32 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from pydantic_core import to_jsonable_python
 
 from distsess.control.batch_sizes import BatchSize, Schedule, as_schedule, checked_size
-from distsess.control.config_text import MAX_BYTES, merged, parse_yaml, with_override
-from distsess.control.durations import DataPeriod, Duration, Period, WallTime
+from distsess.control.config_text import MAX_BYTES, check_size, merged, parse_yaml, with_override
+from distsess.control.durations import DataPeriod, Duration, Period, Timeout, WallTime
 from distsess.control.sections import Count, Fraction, Natural, NonNegative, Positive, Section
 from distsess.errors import InputError
-from distsess.redaction import redact_tree
+from distsess.redaction import redact, redact_tree
 
 Size = Annotated[BatchSize, BeforeValidator(checked_size)]
 Goal = Literal["min", "max"]
+
+# Each is beyond any real use. They turn a slip of the keyboard into a refusal.
+MAX_WORKERS = 100_000
+MAX_THREADS = 1024
+MAX_NAME = 500  # MLflow's limit for an experiment
+_LONGEST_FILE_NAME, _LONGEST_PATH, _LONGEST_S3_KEY = 255, 4096, 1024
+_ROOM_FOR_A_RUNS_FILES = 64
+
+Workers = Annotated[Count, Field(le=MAX_WORKERS)]
+Name = Annotated[str, Field(max_length=MAX_NAME)]
+Address = Annotated[str, Field(max_length=2 * _LONGEST_PATH)]
 
 
 class Named(Section):
     """Something to build by name. Every other key is one of its arguments."""
 
     model_config = ConfigDict(extra="allow")
-    name: str
+    name: Name
 
     @model_validator(mode="before")
     @classmethod
@@ -46,7 +58,7 @@ class BatchConfig(Section):
     """Visit the samples in a new seeded order each epoch."""
     drop_last: bool = False
     """Leave out the short batch at the end of an epoch."""
-    loader_workers: Natural = 0
+    loader_workers: Annotated[Natural, Field(le=MAX_THREADS)] = 0
     """Processes that load training batches ahead, for each worker."""
 
     @property
@@ -87,7 +99,7 @@ class ScheduleConfig(Section):
 
 
 class OptimizerConfig(Named):
-    name: str = "adamw"
+    name: Name = "adamw"
     """A class in `torch.optim`, in any case. Keys not listed here are its arguments."""
     lr: NonNegative = 1e-3
     """The learning rate before the schedule and annealing, for the mean gradient."""
@@ -130,9 +142,9 @@ class ValidationConfig(TestConfig):
     """The distance between validation points, in place of `per_epoch`."""
     readings: Count = 7
     """Readings in a window, one for each update up to the point."""
-    statistic: str | Callable[[list[float]], float] = "median"
+    statistic: Name | Callable[[list[float]], float] = "median"
     """Combines the readings: `median`, `mean`, `min`, `max`, `module:function` or a callable."""
-    metric: str = "loss"
+    metric: Name = "loss"
     """The metric that picks the candidate. A task may name its own default."""
     goal: Goal | None = None
     """Whether less or more is better. Needed for a metric whose direction is not known."""
@@ -146,9 +158,9 @@ class ValidationConfig(TestConfig):
     """Windows without improvement to sit out; the next one rolls back. Null sits out all."""
     anneal_factor: Annotated[Positive, Field(le=1)] = 0.5
     """What a roll-back multiplies the rate by."""
-    split: str = "validation"
+    split: Name = "validation"
     """The split that readings are taken on."""
-    monitor: list[str] = Field(default_factory=list)
+    monitor: list[Name] = Field(default_factory=list)
     """Further splits, such as `train`, to evaluate at each window's centre and report."""
 
     @model_validator(mode="after")
@@ -189,17 +201,17 @@ class CheckpointConfig(Section):
 
 
 class ClusterConfig(Section):
-    workers: Count | tuple[Count, Count] = 1
+    workers: Workers | tuple[Workers, Workers] = 1
     """Replicas of the model, or `[min, max]` for an elastic run."""
-    address: str | None = None
+    address: Address | None = None
     """A Ray cluster to join. Null takes `RAY_ADDRESS`, or else uses this machine."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs where there are any."""
-    threads: Count | Literal["auto"] = "auto"
+    threads: Annotated[Count, Field(le=MAX_THREADS)] | Literal["auto"] = "auto"
     """Threads for each worker. `auto` shares out this machine's cores, or is 1 on a cluster."""
     max_restarts: Natural = 10
     """How many lost workers or nodes to recover from in one `train`. Needs Ray workers."""
-    timeout: WallTime = Duration(600, "seconds")
+    timeout: Timeout = Duration(600, "seconds")
     """How long a Ray worker may be stuck before the attempt is ended and restarted."""
     compression: Literal["fp16", "bf16"] | None = None
     """Send gradients at half precision."""
@@ -223,9 +235,9 @@ class ClusterConfig(Section):
 class TrackingConfig(Section):
     enabled: bool = True
     """Mirror the run to MLflow."""
-    uri: str | None = None
+    uri: Address | None = None
     """Null takes `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""
-    experiment: Annotated[str, Field(min_length=1)] = "distsess"
+    experiment: Annotated[Name, Field(min_length=1)] = "distsess"
     """The MLflow experiment."""
     every: Period | None = None
     """How often to record training progress. Null is about 50 times an epoch, and 10 to 500
@@ -233,7 +245,7 @@ class TrackingConfig(Section):
 
 
 class Config(Section):
-    run_dir: Annotated[str, Field(min_length=1)]
+    run_dir: Annotated[Address, Field(min_length=1)]
     """A folder or an `s3://` URI that holds the run's whole state."""
     seed: Natural | Literal["random"] = 1
     """Decides initial weights, data order and dropout. `random` draws one and records it."""
@@ -243,7 +255,7 @@ class Config(Section):
     """Cast the model and its inputs, or with `bf16` use autocast. Null leaves them as they are."""
     compile: bool = False
     """Run the training step through `torch.compile`."""
-    init_from: str | None = None
+    init_from: Address | None = None
     """Start from another run's candidate: its weights and the task's fitted assets."""
     task: Named | None = None
     """`name` is a built-in task or `module:Class`; every other key is an argument of the task."""
@@ -274,6 +286,7 @@ class Config(Section):
             raise InputError(f"{path}: expected keys such as run_dir and task")
         for override in overrides:
             data = with_override(data, override)
+        check_size(data, f"{path} with its overrides" if overrides else str(path))
         return cls(**{str(key): value for key, value in data.items()})
 
     def given(self) -> dict[str, Any]:
@@ -292,6 +305,13 @@ class Config(Section):
     def _accept_a_path(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
 
+    @field_validator("run_dir", "init_from")
+    @classmethod
+    def _can_be_a_folder(cls, place: str | None) -> str | None:
+        if place:
+            _check_folder_name(place)
+        return place
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.reproducible and self.cluster.compression:
@@ -300,6 +320,18 @@ class Config(Section):
                 "be used with reproducible"
             )
         return self
+
+
+def _check_folder_name(place: str) -> None:
+    if "\0" in place:
+        raise ValueError("a folder's name cannot hold a NUL character")
+    remote = "://" in place
+    path = redact(place).partition("?")[0].split("/", 3)[-1] if remote else place
+    longest = (_LONGEST_S3_KEY if remote else _LONGEST_PATH) - _ROOM_FOR_A_RUNS_FILES
+    if len(os.fsencode(path)) > longest:
+        raise ValueError(f"longer than the limit of {longest:,} bytes")
+    if not remote and max(map(len, os.fsencode(path).split(b"/"))) > _LONGEST_FILE_NAME:
+        raise ValueError(f"a name in it is longer than the limit of {_LONGEST_FILE_NAME} bytes")
 
 
 def _given(value: Any, defaults: bool = False) -> Any:

@@ -6,11 +6,12 @@ from typing import Any
 
 import yaml
 
-from distsess.errors import InputError
+from distsess.errors import InputError, shortened
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+_MAX_DOTTED = 10 * MAX_BYTES
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _REPLACED = {_INT, _FLOAT, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value"}
 
@@ -64,37 +65,70 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def _check_limits(text: str | bytes, source: str) -> None:
     """Measures the text as its aliases would expand, before anything is built."""
-    values = 0
-    anchored: dict[str | None, tuple[int, int]] = {}  # the values and levels under each anchor
-    opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and values before it
+    values = size = 0
+    anchored: dict[str | None, tuple[int, int, int]] = {}  # values, bytes and levels under each
+    opened: list[tuple[str | None, int, int]] = []  # anchors, and the values and bytes before each
     deepest = [0]  # the level reached in the document, and inside each open collection
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
-            anchored[event.anchor] = (MAX_VALUES, 0)  # an alias inside its own anchor never ends
-            opened.append((event.anchor, values))
+            anchored[event.anchor] = (MAX_VALUES, 0, 0)  # an alias inside its own anchor never ends
+            opened.append((event.anchor, values, size))
             deepest.append(len(opened))
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), level = opened.pop(), deepest.pop()
-            anchored[anchor] = (values - before, level - len(opened))
+            (anchor, values_before, size_before), level = opened.pop(), deepest.pop()
+            anchored[anchor] = (values - values_before, size - size_before, level - len(opened))
             deepest[-1] = max(deepest[-1], level)
         elif isinstance(event, yaml.AliasEvent):
-            size, levels = anchored.get(event.anchor, (1, 0))
-            values += size
+            more_values, more_bytes, levels = anchored.get(event.anchor, (1, 0, 0))
+            values, size = values + more_values, size + more_bytes
             deepest[-1] = max(deepest[-1], len(opened) + levels)
         elif isinstance(event, yaml.ScalarEvent):
-            values += 1
+            anchored[event.anchor] = (1, more_bytes := _bytes_in(event.value), 0)
+            values, size = values + 1, size + more_bytes
         if deepest[-1] > MAX_DEPTH:
             raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels")
-        if values > MAX_VALUES:
-            raise InputError(f"{source}: more than the limit of {MAX_VALUES:,} keys and values")
+        _check_totals(values, size, source)
+
+
+def check_size(data: Any, source: str) -> None:
+    """Measures a file together with its overrides, and its keys as they are stored: dotted."""
+    values = size = dotted = 0
+    pending = [(data, 0)]  # each with the length of its dotted key
+    while pending:
+        value, key_length = pending.pop()
+        values += 1
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                pending += [(key, 0), (item, key_length + len(str(key)) + 1)]
+        elif isinstance(value, list | tuple | set):
+            pending += [(item, 0) for item in value]
+        elif isinstance(value, str | bytes):
+            size += _bytes_in(value)
+        _check_totals(values, size, source)
+        if (dotted := dotted + key_length) > _MAX_DOTTED:
+            raise InputError(
+                f"{source}: its keys, written out with dots, pass the limit of "
+                f"{_MAX_DOTTED:,} characters"
+            )
+
+
+def _check_totals(values: int, size: int, source: str) -> None:
+    if values > MAX_VALUES:
+        raise InputError(f"{source}: more than the limit of {MAX_VALUES:,} keys and values")
+    if size > MAX_BYTES:
+        raise InputError(f"{source}: expands to more than the limit of {MAX_BYTES:,} bytes")
+
+
+def _bytes_in(text: str | bytes) -> int:
+    return len(text.encode(errors="replace") if isinstance(text, str) else text)
 
 
 def with_override(data: Mapping[str, Any], override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     path = key.strip().split(".")
     if not equals or not all(path):
-        raise InputError(f"{override!r}: expected KEY=VALUE, such as cluster.workers=2")
+        raise InputError(f"{shortened(override)!r}: expected KEY=VALUE, such as cluster.workers=2")
     if len(path) > MAX_DEPTH:
         raise InputError(f"{path[0]}: nested deeper than the limit of {MAX_DEPTH} levels")
     result = section = dict(data)
@@ -104,7 +138,7 @@ def with_override(data: Mapping[str, Any], override: str) -> dict[str, Any]:
             raise InputError(f"{key}: {name} is a value, not a section")
         section[name] = dict(inner or {})
         section = section[name]
-    section[path[-1]] = parse_yaml(text, key)
+    section[path[-1]] = parse_yaml(text, shortened(key))
     return result
 
 

@@ -18,6 +18,7 @@ _UNITS: dict[str, tuple[Unit, int]] = {
     "day": ("seconds", 86400),
 }
 _LIMIT = 1e15  # below it, a whole number is exact both as a float and as text
+_LONGEST_WAIT = 1e9  # timers count nanoseconds in 63 bits, and some wait a few times this long
 _FORM = re.compile(rf"(\d+(?:_\d+)*(?:\.\d+)?(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS)})s?")
 
 
@@ -47,10 +48,12 @@ class Duration:
                 "'2 epochs' or '10 minutes'"
             )
         number, (unit, scale) = float(match[1]), _UNITS[match[2]]
-        if number * scale >= _LIMIT:
+        if float(f"{number * scale:.15g}") >= _LIMIT:  # as it will be recorded
             raise ValueError(f"expected less than the limit of {_LIMIT:g} {unit}")
         if unit != "seconds" and not number.is_integer():
             raise ValueError(f"expected a whole number of {unit}")
+        if 0 < number * scale < 1 / _LIMIT:  # such periods could not be counted
+            raise ValueError(f"expected at least the limit of {1 / _LIMIT:g} {unit}")
         return cls(number * scale, unit)
 
     def __str__(self) -> str:
@@ -91,6 +94,13 @@ def _in_time(duration: Duration) -> Duration:
     return duration
 
 
+def _can_be_waited(duration: Duration) -> Duration:
+    if duration.amount > _LONGEST_WAIT:
+        raise ValueError(f"expected at most the limit of {_LONGEST_WAIT:g} seconds")
+    return duration
+
+
 Period = Annotated[Duration, AfterValidator(positive)]
 DataPeriod = Annotated[Period, AfterValidator(in_data)]
 WallTime = Annotated[Period, AfterValidator(_in_time)]
+Timeout = Annotated[WallTime, AfterValidator(_can_be_waited)]

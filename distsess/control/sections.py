@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from distsess.errors import InputError, suggestion
+from distsess.errors import InputError, shortened, suggestion
 from distsess.redaction import redact_tree
 
 _MOST_FAULTS = 50
@@ -70,7 +70,9 @@ def _explain(error: ValidationError, data: Any, key: str = "") -> InputError:
     lines: dict[str, str] = {}
     for detail in error.errors()[:_MOST_FAULTS]:
         path = _path(detail, data)
-        lines.setdefault(".".join(filter(None, [key, *path])), _problem(detail, path))
+        lines.setdefault(
+            ".".join(filter(None, [key, *map(shortened, path)])), _problem(detail, path)
+        )
     # Each branch of a union complains; the one that got furthest is the one that was meant.
     deepest = [at for at in lines if not any(other.startswith(f"{at}.") for other in lines)]
     return InputError("\n".join(f"{at}: {lines[at]}" if at else lines[at] for at in deepest))
@@ -95,6 +97,8 @@ def _problem(detail: ErrorDetails, path: list[str]) -> str:
     if detail["type"] == "missing":
         return "this key is required"
     message = detail["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    if detail["type"] == "string_too_long":
+        message = f"longer than the limit of {detail['ctx']['max_length']:,} characters"
     if detail["type"] == "model_type":
         message = "expected a mapping of keys to values"
     if isinstance(detail["input"], Mapping | BaseModel):

@@ -1,6 +1,7 @@
 """Where each update falls in the data, given the batch sizes."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -49,10 +50,7 @@ class Timeline:
 
     def size(self, at: Progress) -> int:
         """The scheduled size of a batch that starts here."""
-        if len(self.sizes) == 1:
-            return self.sizes[0][1]
-        clock = Clock(at.updates, at.samples, at.epoch - 1)
-        return next(size for start, size in reversed(self.sizes) if start.reached(clock))
+        return self.sizes[self._stage(at)][1]
 
     def batches(self, at: Progress, budget: int | None = None) -> Iterator[tuple[Progress, int]]:
         """The start and size of every batch from here, until `budget` samples are used."""
@@ -68,9 +66,12 @@ class Timeline:
         while not any(target.reached(self.clock(at)) for target in targets):
             at = self.begun(at)
             size = min(self.size(at), self.samples - at.position)
-            changes = [start for start, _ in self.sizes if not start.reached(self.clock(at))]
+            coming = self._stage(at) + 1
+            limits = [*targets, *(start for start, _ in self.sizes[coming : coming + 1])]
+            if at.position == 0:
+                at = self._past_whole_epochs(at, size, limits)
             updates = (self.samples - at.position) // size
-            for limit in (*targets, *changes):
+            for limit in limits:
                 if limit.unit == "updates":
                     updates = min(updates, int(limit.amount) - at.updates)
                 elif limit.unit == "samples":
@@ -80,3 +81,21 @@ class Timeline:
 
     def epoch_end(self, at: Progress) -> Progress:
         return self.until(at, Duration(at.epoch, "epochs"))
+
+    def _stage(self, at: Progress) -> int:
+        """Which entry of `sizes` holds for a batch that starts here."""
+        if len(self.sizes) == 1:
+            return 0
+        clock = Clock(at.updates, at.samples, at.epoch - 1)
+        return bisect_left(self.sizes, True, key=lambda entry: not entry[0].reached(clock)) - 1
+
+    def _past_whole_epochs(self, at: Progress, size: int, limits: list[Duration]) -> Progress:
+        """From the start of an epoch to the start of the one in which a limit is first reached."""
+        updates = self.samples // size if self.drop_last else -(-self.samples // size)
+        samples = min(updates * size, self.samples)
+        done = {"updates": at.updates, "samples": at.samples, "epochs": at.epoch - 1}
+        each = {"updates": updates, "samples": samples, "epochs": 1}
+        epochs = min((int(end.amount) - done[end.unit] - 1) // each[end.unit] for end in limits)
+        return Progress(
+            at.epoch + epochs, 0, 0, at.updates + epochs * updates, at.samples + epochs * samples
+        )

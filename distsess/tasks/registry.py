@@ -9,7 +9,7 @@ from typing import Any
 
 from distsess.control.config import Named
 from distsess.engine.task import Task
-from distsess.errors import InputError, suggestion
+from distsess.errors import InputError, shortened, suggestion
 
 BUILT_IN = {
     "causal_lm": "distsess.tasks.causal_lm:CausalLM",
@@ -17,13 +17,18 @@ BUILT_IN = {
     "language_model": "distsess.tasks.language_model:LanguageModel",
     "tabular": "distsess.tasks.tabular:Tabular",
 }
+_MOST_PACKAGES = 50
 
 
 def import_object(path: str, key: str) -> Any:
     """The object at `module:name`, with the current folder importable. Errors name `key`."""
     module_name, _, name = path.partition(":")
     if not name or not all(part.isidentifier() for part in module_name.split(".")):
-        raise InputError(f"{key}: expected module:name, such as my_task:MyTask (got {path!r})")
+        raise InputError(
+            f"{key}: expected module:name, such as my_task:MyTask (got {shortened(path)!r})"
+        )
+    if module_name.count(".") >= _MOST_PACKAGES:  # importing recurses once for each
+        raise InputError(f"{key}: more than the limit of {_MOST_PACKAGES} nested packages")
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     try:
@@ -69,7 +74,7 @@ def call_with(build: Callable[..., Any], arguments: dict[str, Any], key: str) ->
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         for name in arguments.keys() - named.keys():
-            raise InputError(f"{key}.{name}: unknown key; {suggestion(name, named)}")
+            raise InputError(f"{key}.{shortened(name)}: unknown key; {suggestion(name, named)}")
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{key}.{name}: this key is required")

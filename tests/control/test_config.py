@@ -90,8 +90,9 @@ def test_a_mistake_is_named(read, text, message):
         "x: &x [*x]",
         "k0: &k0 [1, 1]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(60)),
         "k0: &k0 1\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}]\n" for n in range(40)),
+        f"x: &x {'a' * 1000}\ny: &y [{'*x,' * 40}]\nz: [{'*y,' * 40}]",
     ],
-    ids=["deep", "long", "circular", "doubling", "deep by aliases"],
+    ids=["deep", "long", "circular", "doubling", "deep by aliases", "long by aliases"],
 )
 def test_input_past_a_limit_is_refused_quickly(read, text):
     began = time.process_time()
@@ -106,6 +107,10 @@ def test_the_limits_are_met_exactly(read, monkeypatch):
         parse_yaml(within, "text")
         with pytest.raises(ds.InputError, match="limit"):
             parse_yaml(f"[{within}]", "text")
+    monkeypatch.setattr(config_text, "MAX_BYTES", 100)
+    parse_yaml(f"[&x {'é' * 25}, *x]", "text")
+    with pytest.raises(ds.InputError, match="expands to more than the limit of 100 bytes"):
+        parse_yaml(f"[&x {'é' * 25}, *x, a]", "text")
     with pytest.raises(ds.InputError, match="limit of 32 levels"):
         read("", "task" + ".a" * 32 + "=1")
 

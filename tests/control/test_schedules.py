@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler
 
 from distsess.control.batch_sizes import as_schedule, checked_size
 from distsess.control.config import ScheduleConfig
-from distsess.control.durations import Duration
+from distsess.control.durations import Clock, Duration
 from distsess.control.rates import RateSchedule
 from distsess.control.timeline import Progress, Timeline
 
@@ -20,7 +20,8 @@ units = st.sampled_from(["samples", "updates", "epochs"])
     st.dictionaries(st.integers(1, 40), st.integers(1, 9), max_size=3),
     units,
     st.booleans(),
-    st.builds(Duration, st.integers(1, 40), units),
+    st.builds(Duration, st.integers(1, 40), units)
+    | st.builds(Duration, st.integers(41, 400), units),
 )
 def test_skipping_ahead_equals_stepping(samples, changes, unit, drop_last, target):
     sizes = {0: 3} | changes
@@ -40,8 +41,24 @@ def test_skipping_ahead_equals_stepping(samples, changes, unit, drop_last, targe
         if position == samples or (drop_last and samples - position < size_now()):
             position, count["epochs"] = 0, count["epochs"] + 1
     end = timeline.until(Progress(), target)
-    assert (end.updates, end.samples) == (count["updates"], count["samples"])
+    assert timeline.clock(end) == Clock(**count)
+    start, size = next(islice(timeline.batches(Progress()), len(batches) - 1, None))
+    assert end == start.after(size)
     assert [size for _, size in islice(timeline.batches(Progress()), len(batches))] == batches
+
+
+@pytest.mark.timeout(5)
+@pytest.mark.parametrize(("drop_last", "updates", "samples"), [(False, 3, 10), (True, 2, 8)])
+def test_a_far_target_is_found_at_once(drop_last, updates, samples):
+    timeline = Timeline(10, as_schedule({"0 epochs": 5, "7 epochs": 4}, None), drop_last)
+    later = 10**14 - 7
+    end = Progress(10**14, updates, samples, 14 + later * updates, 70 + later * samples)
+    for unit, amount in {
+        "epochs": end.epoch,
+        "updates": end.updates,
+        "samples": end.samples,
+    }.items():
+        assert timeline.until(Progress(), Duration(amount, unit)) == end
 
 
 def test_cntk_pairs():
