@@ -1,5 +1,4 @@
 import time
-from contextlib import suppress
 
 import pytest
 import yaml
@@ -151,7 +150,11 @@ def test_durations_read_back(amount, unit):
     assert Duration.parse(str(Duration(amount, unit))) == Duration(amount, unit)
 
 
-@given(st.text("019_.e-+ ", max_size=8), st.sampled_from(["update", " Epochs", " days ", "s", ""]))
+@given(
+    st.from_regex(r"[019]{1,15}(\.[09]{1,2})?(e-?[019]{1,2})?", fullmatch=True)
+    | st.text("019_.e-+ ", max_size=8),
+    st.sampled_from(["update", " Epochs", " days ", "seconds", " minute", "s"]),
+)
 def test_any_duration_is_refused_or_recorded_as_itself(amount, unit):
     try:
         recorded = str(Duration.parse(amount + unit))
@@ -197,7 +200,15 @@ def test_an_override_changes_its_own_key_or_is_refused(path, value):
     assert data == written()
 
 
-@given(st.text("ab.= [:", max_size=8))
-def test_any_override_is_applied_or_refused(override):
-    with suppress(ds.InputError):
-        assert with_override({}, override)
+@given(
+    st.lists(st.sampled_from(["a", "b", "ab", ""]), min_size=1, max_size=2),
+    st.sampled_from(["=", " =", "= ", ""]),
+    st.sampled_from([("1", 1), ("a=b", "a=b"), ("[a]", ["a"]), ("", None), ("[", ds.InputError)]),
+)
+def test_any_override_is_applied_or_refused(path, equals, written):
+    (text, value), key = written, ".".join(path)
+    if all(path) and equals and value is not ds.InputError:
+        assert flattened(with_override({}, key + equals + text)) == {key: value}
+    else:
+        with pytest.raises(ds.InputError, match=r"expected KEY=VALUE|not valid YAML"):
+            with_override({}, key + (equals and equals + text))

@@ -77,15 +77,25 @@ def test_any_folder_gives_a_name_that_kuberay_takes(folder):
     check_operators_name_rule(job_name(f"/runs/{folder}"))
 
 
-@given(st.text("a1A.-", max_size=4), st.sampled_from([":", ":/", ""]), st.text("a/:. ", max_size=4))
-def test_any_volume_is_refused_or_is_a_claim_and_a_folder(claim, mark, path):
-    try:
-        volume = Volume.parse(claim + mark + path)
-    except InputError as error:
-        assert str(error).startswith("--volume: expected")
+CLAIMS = dict.fromkeys(["a", "1", "a-1", "a.b", "runs", "a--b.1"], True)
+CLAIMS |= dict.fromkeys(["", "A", "a-", "a..b"], False)
+
+
+@given(
+    st.sampled_from(list(CLAIMS)),
+    st.sampled_from([":/", ":/a/", ":/b/./", ":"]),
+    st.lists(st.sampled_from(["a", "b c", "d.e", ".", "..", "f:g"]), max_size=3),
+)
+def test_any_volume_is_refused_or_is_a_claim_and_a_folder(claim, mark, steps):
+    text, folders = claim + mark + "/".join(steps), []
+    for step in [*mark.split("/")[1:-1], *steps]:
+        folders = {".": folders, "..": folders[:-1]}.get(step, [*folders, step])
+    if CLAIMS[claim] and mark != ":" and folders and "f:g" not in steps:
+        volume = Volume.parse(text)
+        assert (volume.claim, volume.path.parts) == (claim, ("/", *folders))
     else:
-        assert all(label == label.strip("-").lower() != "" for label in volume.claim.split("."))
-        assert volume.path.is_absolute() and volume.path.name and ":" not in str(volume.path)
+        with pytest.raises(InputError, match=r"^--volume: expected"):
+            Volume.parse(text)
 
 
 def test_each_run_has_one_name_of_its_own():

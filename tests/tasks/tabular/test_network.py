@@ -37,14 +37,22 @@ def test_bad_layer_sizes_are_refused(text):
 
 
 @SEEDED
-@given(st.text("019:* -", max_size=12))
-def test_any_text_gives_sizes_or_is_refused(text):
+@given(
+    st.lists(st.sampled_from(["1", "90", " 9 ", "9*2", "1 * 0", "1*999"]), min_size=2, max_size=4),
+    st.sampled_from(["", "", "", "0", ":", "*", "-", " ", "999999999"]),
+    st.integers(0, 9),
+)
+def test_any_text_gives_sizes_or_is_refused(entries, slip, at):
+    text = ":".join(entries)
+    text = text[:at] + slip + text[at:]
     try:
         sizes = parse_sizes(text)
     except ValueError as error:
         assert "expected" in str(error) or "limit" in str(error)
     else:
         assert 2 <= len([Layer(size=size) for size in sizes]) <= 1000
+        runs = [map(int, f"{entry}*1".split("*")[:2]) for entry in text.split(":")]
+        assert sizes == [size for size, times in runs for _ in range(times)]
 
 
 def test_each_kind_of_layer():
