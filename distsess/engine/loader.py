@@ -1,21 +1,22 @@
 """Reads this rank's part of each batch. It keeps no position: it is told where to start."""
 
-import signal
-import sys
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
-from distsess.control.config import BatchConfig
+from distsess.control.config import BatchConfig, ClusterConfig
 from distsess.control.order import Order
 from distsess.control.timeline import Progress, Timeline
 from distsess.engine.cut import count_parts, cut, share
 from distsess.engine.group import Group
+from distsess.engine.loader_pool import LoaderDiedError, LoaderPool
 from distsess.engine.seeding import generator_states, seed_generators
 from distsess.engine.task import Dataset, Task
+from distsess.errors import RunError
 
 
 class Batch(NamedTuple):
@@ -122,47 +123,56 @@ class TrainingBatches:
     """The stream of training batches, read ahead by loader processes if there are any."""
 
     def __init__(
-        self, reader: SplitReader, timeline: Timeline, config: BatchConfig, pin: bool
+        self,
+        reader: SplitReader,
+        timeline: Timeline,
+        config: BatchConfig,
+        pin: bool,
+        max_restarts: int = ClusterConfig().max_restarts,
     ) -> None:
         self._reader, self._timeline = reader, timeline
         self._processes, self._pin = config.loader_workers, pin
+        self._max_restarts, self._restarts = max_restarts, 0
+        self._pool: LoaderPool | None = None
         self._stream: Iterator[Batch] = iter(())
         self._next: tuple[Progress, int | None] | None = None
 
     def take(self, start: Progress, budget: int | None, count: int) -> Iterator[Batch]:
-        if (start, budget) != self._next:
-            self._stream = self._open(self._timeline.batches(start, budget))
         for _ in range(count):
-            batch = next(self._stream)
+            batch = self._read(start, budget)
+            start = self._timeline.begun(batch.start.after(batch.size))
             budget = budget and budget - batch.size
-            self._next = (self._timeline.begun(batch.start.after(batch.size)), budget)
+            self._next = (start, budget)
             yield batch
 
     def close(self) -> None:
-        """Dropping torch's iterator is what ends its processes."""
-        self._stream, self._next = iter(()), None
+        pool, self._pool, self._stream, self._next = self._pool, None, iter(()), None
+        if pool:
+            pool.close()
 
-    def _open(self, places: Iterator[tuple[Progress, int]]) -> Iterator[Batch]:
-        if not self._processes:
-            return map(self._reader.__getitem__, places)
-        loader: DataLoader[Batch] = DataLoader(
-            self._reader,  # type: ignore[arg-type]
-            sampler=places,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=self._processes,
-            pin_memory=self._pin,
-            worker_init_fn=_ignore_stop_signals,
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
-        )
-        return iter(loader)
+    def _read(self, start: Progress, budget: int | None) -> Batch:
+        while True:
+            if (start, budget) != self._next:
+                self._open(self._timeline.batches(start, budget))
+            try:
+                return next(self._stream)
+            except LoaderDiedError as death:
+                self.close()
+                self._count_restart(death)
 
+    def _open(self, places: Iterator[tuple[Progress, int]]) -> None:
+        self.close()
+        if self._processes:
+            self._pool = LoaderPool(self._reader, self._processes, self._pin)
+            self._stream = self._pool.read(places)
+        else:
+            self._stream = map(self._reader.__getitem__, places)
 
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _ignore_stop_signals(_: int) -> None:
-    """A signal to every process must not kill the loaders before the trainer has saved."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    def _count_restart(self, death: LoaderDiedError) -> None:
+        self._restarts += 1
+        if self._restarts > self._max_restarts:
+            raise RunError(
+                f"loaders were lost more than cluster.max_restarts ({self._max_restarts}) times. "
+                f"The last: {death}. If memory ran out, lower batch.loader_workers."
+            ) from None
+        logging.getLogger("distsess").warning("Restarting the loaders: %s.", death)

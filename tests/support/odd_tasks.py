@@ -1,14 +1,80 @@
 """Tasks that misbehave, for commands to import by name."""
 
+import ctypes
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from tests.support.toy import Toy
+from tests.support.waiting import wait_until
+
+
+def hang(how="sleep"):
+    """For ever, once it has put its process id in the file `hanging`."""
+    Path("pid").write_text(str(os.getpid()))
+    Path("pid").rename("hanging")
+    while how == "python":
+        pass
+    if how == "sleep":
+        time.sleep(3600)
+    library = ctypes.PyDLL if how == "native with the lock" else ctypes.CDLL
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):  # no signal interrupts this deadlock
+        library(None).pthread_mutex_lock(mutex)
+
+
+def once(name):
+    """True for the first process to ask."""
+    try:
+        Path(name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+class Hanging(Toy):
+    """Hangs at the `place` given, unless that is in the process `spared`."""
+
+    steps = 0
+
+    def __init__(self, place="step", how="sleep", spared=None):
+        super().__init__()
+        self.place, self.how, self.spared = place, how, spared
+
+    def reach(self, place):
+        if place == self.place and os.getpid() != self.spared and once("hung"):
+            hang(self.how)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.reach("unpickling")
+
+    def dataset(self, split):
+        self.reach("dataset")
+        return super().dataset(split)
+
+    def model(self):
+        self.reach("model")
+        return super().model()
+
+    def measure(self, model, batch):
+        self.steps += model.training
+        if self.steps == 4:
+            self.reach("step")
+        return super().measure(model, batch)
+
+
+class StuckLoader(Toy):
+    def collate(self, samples):
+        if get_worker_info():
+            hang("native with the lock")
+        return super().collate(samples)
 
 
 class Slow(Toy):
@@ -38,23 +104,39 @@ class Broken(Toy):
 
 
 class Unlucky(Toy):
-    """Rank 1 is killed in the first attempt, and rank 0 is stuck in the second."""
+    """Has one mishap after another on Ray.
+
+    In the first attempt a loader is killed, and then rank 1 alone gets SIGTERM while its loader is
+    stuck. In the second, both ranks hang in `dataset`.
+    """
 
     steps = 0
 
+    def dataset(self, split):
+        if Path("terminated").exists():
+            time.sleep(3600)
+        return super().dataset(split)
+
+    def collate(self, samples):
+        if get_worker_info() and Path("loading").exists() and once("loader killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if get_worker_info() and dist.get_rank() == 1 and Path("last leg").exists():
+            hang("native with the lock")
+        return super().collate(samples)
+
     def measure(self, model, batch):
         self.steps += model.training
-        if self.steps == 9 and dist.is_initialized():
-            if dist.get_rank() == 1 and not Path("killed").exists():
-                Path("killed").touch()
-                os.kill(os.getpid(), signal.SIGKILL)
-            if dist.get_rank() == 0 and Path("stuck").exists():
-                Path("stuck").unlink()
-                time.sleep(3600)
+        if model.training and dist.get_rank() == 1:
+            if self.steps == 2:
+                print("loading")
+                Path("loading").touch()
+            if self.steps == 16:
+                Path("last leg").touch()
+                threading.Thread(target=_terminate_once_hanging, daemon=True).start()
         return super().measure(model, batch)
 
 
-def arm_second_attempt(event):
-    if getattr(event, "restarts", None) == 1:
-        Path("stuck").touch()
-        print("armed")
+def _terminate_once_hanging():
+    wait_until(Path("hanging").exists)
+    Path("terminated").touch()
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -15,6 +15,13 @@ def wait_until(condition, what="a condition", seconds=240):
     return found
 
 
+def is_gone(pid):
+    try:
+        return not alive([psutil.Process(pid)])
+    except psutil.NoSuchProcess:
+        return True
+
+
 def alive(processes):
     living = []
     for process in processes:
