@@ -3,21 +3,22 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from distsess.cli.options import AsJson, ConfigFile, Overrides
 from distsess.cli.output import print_json, results_only
 from distsess.errors import ExplainedError
-from distsess.launch.interrupts import Abandoned
+from distsess.launch.backstop import INTERRUPTED as INTERRUPTED
+from distsess.launch.backstop import backstop
+from distsess.launch.interrupts import Abandoned, GivenUp
 
 if TYPE_CHECKING:
     from distsess.control.config import Config
-
-INTERRUPTED = 75
 
 
 def train(
@@ -36,29 +37,50 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Start a run, or resume it."""
-    # Until the session takes over both signals there is nothing to save.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from distsess.control.config import Config
+        with _sigterm_as_ctrl_c():
+            from distsess.control.config import Config
 
-        settings = Config.from_yaml(config, overrides or ())
-        if dry_run:
-            _print_plan(settings, fresh, as_json)
-            return
-        with _printing_failure(settings.run_dir) if as_json else nullcontext(), results_only():
-            from distsess.session import TrainingSession
+            settings = Config.from_yaml(config, overrides or ())
+            if dry_run:
+                _print_plan(settings, fresh, as_json)
+                return
+            with _printing_failure(settings.run_dir) if as_json else nullcontext(), results_only():
+                from distsess.session import TrainingSession
 
-            result = TrainingSession(settings).train(fresh=fresh, profile=profile, verbose=verbose)
-    except Abandoned:
-        print("Left without saving. The last commit is whole.", file=sys.stderr, flush=True)
-        os._exit(128 + signal.SIGINT)  # a normal exit would wait for background threads
+                session = TrainingSession(settings)
+                result = session.train(fresh=fresh, profile=profile, verbose=verbose)
+    except Abandoned as why:
+        print("Left without saving. The last commit is whole.", file=sys.stderr)
+        _leave(INTERRUPTED if isinstance(why, GivenUp) else 128 + signal.SIGINT)
     except KeyboardInterrupt:
         print("Interrupted before training began.", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
     if as_json:
         print_json(result.to_dict())
     if result.state == "interrupted":
+        if result.reason == "stopped":  # with no save, so a thread may still be stuck in one
+            _leave(INTERRUPTED)
         raise typer.Exit(INTERRUPTED)
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Until the session takes over both signals there is nothing to save."""
+    heard: list[float] = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with backstop(
+        on_sigterm=lambda: heard.append(time.monotonic()),
+        seconds_left=lambda: heard[0] - time.monotonic() if heard else 0.0,
+    ):
+        yield
+
+
+def _leave(status: int) -> NoReturn:
+    """A normal exit would wait for background threads."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.group import Group
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.job import Job
+from distsess.launch.watchdog import Pacer
 from distsess.launch.worker import work
 
 
@@ -18,7 +19,10 @@ class InProcess:
     def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
         cluster = job.plan.config.cluster
         threads = None if cluster.threads == "auto" else cluster.threads
-        work(job, _Caller(show, interrupts), 0, local_device(cluster.device), threads, Group)
+        pacer = Pacer()
+        caller = _Caller(show, interrupts, pacer)
+        with interrupts.watching(pacer.pulse, cluster.timeout.amount):
+            work(job, caller, 0, local_device(cluster.device), threads, Group)
 
     def close(self) -> None:
         pass
@@ -28,6 +32,7 @@ class InProcess:
 class _Caller:
     _show: Callable[[Event], None]
     _interrupts: Interrupts
+    _pacer: Pacer
 
     def show(self, event: Event) -> None:
         self._show(event)
@@ -39,4 +44,4 @@ class _Caller:
         return False
 
     def still_alive(self) -> None:
-        pass
+        self._pacer.begin()

@@ -1,39 +1,123 @@
-"""Ctrl-C, SIGTERM and `distsess stop` all become one flag, which rank 0 reads between commands."""
+"""Ctrl-C, SIGTERM and `distsess stop` all become one flag, which rank 0 reads between commands.
 
+Workers that never get to read it are given up, once they have had fair time.
+"""
+
+import logging
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from distsess.launch.backstop import backstop
+from distsess.launch.watchdog import Pulse
+
+GRACE_SECONDS = 20.0
+"""With the backstop's, this is within the 30 s that Kubernetes and Slurm give by default."""
+ECHO_SECONDS = 1.0
+"""A SIGTERM this soon after the first is the same one, sent to the process and to its group."""
+_INSISTED_SECONDS = 2.0
+_UNWATCHED_SECONDS = 600.0
 
 
 class Abandoned(KeyboardInterrupt):
     """A second Ctrl-C: leave without saving."""
 
 
+class GivenUp(Abandoned):
+    """A request to stop went unheeded for too long."""
+
+
+def patience(pulse: Pulse, timeout: float, sigterms: int) -> float:
+    """How long a run that was asked to stop may go without progress."""
+    step = max(min(GRACE_SECONDS, timeout), 3 * pulse.longest)
+    if sigterms > 1:
+        return min(GRACE_SECONDS, timeout) if pulse.saving else _INSISTED_SECONDS
+    # Only SIGTERM has a kill behind it, and even that is best spent on finishing a save.
+    return step if sigterms and not pulse.saving else max(step, timeout)
+
+
 class Interrupts:
     def __init__(self) -> None:
         self.reason: str | None = None
-        self._pressed = False
+        self._pressed = self._raise_now = False
+        self._given_up: tuple[float, Pulse] | None = None
+        self._asked_at = self._terminated_at = 0.0
+        self._sigterms = 0
+        self._watched: tuple[Callable[[], Pulse], float] | None = None
+        self._unwatched_since = time.monotonic()
 
     def ask(self, reason: str) -> None:
-        self.reason = self.reason or reason
+        if not self.reason:
+            self._asked_at, self.reason = time.monotonic(), reason
 
     @contextmanager
     def from_signals(self) -> Iterator[None]:
         """Python delivers signals to the main thread only, so elsewhere this does nothing."""
-        main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        numbers = (signal.SIGINT, signal.SIGTERM)
         before = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
-            yield
+            with backstop(self._on_sigterm, self._review):
+                yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
+    @contextmanager
+    def watching(self, pulse: Callable[[], Pulse], timeout: float) -> Iterator[None]:
+        """Ends the block early if rank 0, whose pulse this is, is too slow to heed a request."""
+        self._watched = pulse, timeout
+        try:
+            yield
+        except GivenUp:
+            assert self._given_up
+            logging.getLogger("distsess").warning(
+                "%s: gave up on rank 0, which was still %s. The last commit is whole.",
+                self.reason,
+                self._given_up[1].doing,
+            )
+        finally:
+            self._unwatched_since, self._watched = time.monotonic(), None
+
     def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if self._raise_now:
+            self._raise_now = False
+            raise GivenUp
         if number == signal.SIGINT:
             if self._pressed:
                 raise Abandoned
             self._pressed = True
         self.ask(signal.Signals(number).name)
+
+    def _on_sigterm(self) -> None:
+        if not self._sigterms:
+            self._terminated_at, self._sigterms = time.monotonic(), 1
+        elif time.monotonic() - self._terminated_at > ECHO_SECONDS:
+            self._sigterms = 2
+        self.ask("SIGTERM")
+
+    def _review(self) -> float:
+        """The seconds that are left, if a SIGTERM has come or came now. At none, gives up."""
+        now = time.monotonic()
+        if watched := self._watched:
+            pulse, timeout = watched[0](), watched[1]
+        else:  # the session is taking the run folder, or giving it back
+            pulse, timeout = (
+                Pulse(idle=now - self._unwatched_since, saving=True),
+                _UNWATCHED_SECONDS,
+            )
+        if not self.reason:
+            return patience(pulse, timeout, sigterms=1)
+        waited = min(pulse.idle, now - (self._terminated_at or self._asked_at))
+        left = patience(pulse, timeout, self._sigterms) - waited
+        if left > 0:
+            return left if self._sigterms else patience(pulse, timeout, sigterms=1)
+        if not self._given_up:
+            self._given_up, self._raise_now = (now, pulse), True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        return max(left, self._given_up[0] - now)

@@ -29,6 +29,11 @@ class Lost:
 
 
 @dataclass(frozen=True)
+class OutOfRestarts:
+    why: str
+
+
+@dataclass(frozen=True)
 class Ended:
     """The last message. An error here would recur, so it is not retried."""
 

@@ -10,7 +10,6 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -20,7 +19,7 @@ import torch.distributed as dist
 
 from distsess.control.events import Event
 from distsess.engine.devices import local_device, local_gpus
-from distsess.engine.group import join_group, use_interface_of
+from distsess.engine.group import Group, join_group, use_interface_of
 from distsess.errors import RunError
 from distsess.launch.cores import local_threads
 from distsess.launch.interrupts import Interrupts
@@ -28,6 +27,7 @@ from distsess.launch.job import Job
 from distsess.launch.messages import deliver
 from distsess.launch.packing import pack, unpack
 from distsess.launch.remote import RemoteHost
+from distsess.launch.watchdog import Pulse, Pulses
 from distsess.launch.worker import work
 
 
@@ -47,20 +47,28 @@ class Processes:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "torch._dynamo"])
         size, packed = job.plan.config.cluster.most, pack(job)
+        timeout = job.plan.config.cluster.timeout.amount
         with tempfile.TemporaryDirectory(prefix="distsess-") as scratch:
             links: list[Any] = []
             for rank in range(size):
                 ours, theirs = context.Pipe()
-                arguments = (packed, rank, size, Path(scratch, "group"), dict(os.environ), theirs)
+                meeting = Path(scratch, "group")
+                arguments = (packed, rank, size, timeout, meeting, dict(os.environ), theirs)
                 worker = context.Process(target=_main, args=arguments)
                 worker.start()
                 theirs.close()
                 self.workers.append(worker)
                 links.append(ours)
-            self._listen(links, show, interrupts)
+            pulses = Pulses(timeout)
+            with interrupts.watching(pulses.latest, timeout):
+                self._listen(links, show, interrupts, pulses)
 
     def _listen(
-        self, links: list[Any], show: Callable[[Event], None], interrupts: Interrupts
+        self,
+        links: list[Any],
+        show: Callable[[Event], None],
+        interrupts: Interrupts,
+        pulses: Pulses,
     ) -> None:
         listening = dict(zip(links, self.workers, strict=True))
         told = False
@@ -78,10 +86,14 @@ class Processes:
                     worker.join()
                     if worker.exitcode and worker.exitcode < 0:
                         raise WorkerDiedError(f"a worker got signal {-worker.exitcode}") from None
+                    if worker.exitcode and (stall := pulses.stall()):
+                        raise WorkerDiedError(stall) from None
                 else:
-                    if deliver(message, show):
+                    if isinstance(message, Pulse):
+                        pulses.hear(message)
+                    elif deliver(message, show):
                         return
-        raise WorkerDiedError("the workers lost each other")
+        raise WorkerDiedError(pulses.stall() or "the workers lost each other")
 
     def close(self) -> None:
         while self.workers:
@@ -94,6 +106,7 @@ def _main(
     packed: bytes,
     rank: int,
     size: int,
+    timeout: float,
     meeting: Path,
     environment: dict[str, str],
     link: Connection,
@@ -107,15 +120,21 @@ def _main(
         with lock:
             link.send(message)
 
-    host = RemoteHost(send)
+    host = RemoteHost(send, rank, timeout)
     threading.Thread(target=_obey, args=(link, host), daemon=True).start()
-    with suppress(Exception), host.reporting(rank):  # it has told the driver what there is to tell
+    with suppress(Exception), host.reporting():  # it has told the driver what there is to tell
         job = unpack(packed)
         cluster = job.plan.config.cluster
-        host.timeout = cluster.timeout.amount
+        host.watchdog.begin_stage()
         use_interface_of("127.0.0.1")
         store, own_gpus = dist.FileStore(str(meeting), size), local_gpus(cluster.device) >= size
-        join = partial(join_group, store, rank, size, own_gpus, host.timeout)
+
+        def join() -> Group:
+            host.watchdog.begin_stage()
+            group = join_group(store, rank, size, own_gpus, timeout)
+            host.watchdog.begin_stage()
+            return group
+
         work(job, host, rank, local_device(cluster.device, rank), local_threads(cluster), join)
 
 

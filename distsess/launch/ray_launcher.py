@@ -26,13 +26,16 @@ from distsess.errors import InputError, RunError
 from distsess.launch.cores import local_cores, local_threads
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.job import Job
-from distsess.launch.messages import Lost, deliver
+from distsess.launch.messages import Lost, OutOfRestarts, deliver
 from distsess.launch.packing import pack
 from distsess.launch.ray_request import RayRequest
 from distsess.launch.reaping import kill_descendants
+from distsess.launch.watchdog import MARGIN, Pulse, Pulses
 
 logger = logging.getLogger("distsess")
 CONNECT_SECONDS = 30
+EMBEDDED_START_SECONDS = 150
+"""What Ray's own processes may take to start on a busy machine, whatever the timeout."""
 _SECONDS_BETWEEN_REMINDERS = 45
 
 
@@ -63,8 +66,20 @@ class RayLauncher:
         if self._child is None:
             self._start(cluster)
         self._link.send(pack(job))
+        pulses = Pulses(cluster.timeout.amount)
+        with interrupts.watching(pulses.latest, cluster.timeout.amount):
+            self._listen(cluster, show, interrupts, pulses)
+
+    def _listen(
+        self,
+        cluster: ClusterConfig,
+        show: Callable[[Event], None],
+        interrupts: Interrupts,
+        pulses: Pulses,
+    ) -> None:
         training = told = False
-        waiting_since = time.monotonic()
+        last_loss = None
+        waiting_since = heard = time.monotonic()
         while training or not interrupts.reason:  # with no workers there is nothing to save
             if interrupts.reason and not told:
                 told = True
@@ -74,13 +89,33 @@ class RayLauncher:
             elif time.monotonic() - waiting_since > _SECONDS_BETWEEN_REMINDERS:
                 logger.info("Still waiting for workers. --verbose shows Ray's log.")
                 waiting_since = time.monotonic()
-            if self._link.poll(0.05) and (message := self._receive()) is not None:
-                if isinstance(message, Started | Lost):
-                    training = isinstance(message, Started)
-                if deliver(message, show):
-                    # A shared cluster should see the job end in good order.
-                    self._grace = 3.0 if cluster.address else 0.0
-                    return
+            silence = time.monotonic() - heard
+            if not self._link.poll(0.05):
+                _refuse_long_silence(cluster, silence)
+                continue
+            message, heard = self._receive(), time.monotonic()
+            match message:
+                case None:
+                    continue
+                case Pulse():
+                    pulses.hear(message)
+                    continue
+                case Started():
+                    training = True
+                    pulses.forget(from_rank=message.workers)
+                case Lost(why):
+                    training, last_loss = False, pulses.stall() or why
+                    message = Lost(last_loss)
+                    pulses.forget()
+                case OutOfRestarts(why):
+                    raise RunError(
+                        f"workers were lost more than cluster.max_restarts "
+                        f"({cluster.max_restarts}) times. The last: {last_loss or why}"
+                    )
+            if deliver(message, show):
+                # A shared cluster should see the job end in good order.
+                self._grace = 3.0 if cluster.address else 0.0
+                return
 
     def close(self) -> None:
         child, self._child = self._child, None
@@ -134,3 +169,12 @@ class RayLauncher:
             log = self._scratch / "driver.log"
             tail = log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []
             raise RunError("\n".join(["Ray ended without warning.", *tail])) from None
+
+
+def _refuse_long_silence(cluster: ClusterConfig, seconds: float) -> None:
+    """A shared cluster may rightly take days to find room. Our own has nothing to wait for."""
+    if not cluster.address and seconds > cluster.timeout.amount * MARGIN + EMBEDDED_START_SECONDS:
+        raise RunError(
+            f"Ray on this machine gave no sign of a worker for {seconds:.0f} seconds, well past "
+            "cluster.timeout. --verbose shows its log, and cluster.workers=1 trains without it."
+        )

@@ -23,6 +23,7 @@ class Placement:
 
     threads: int
     gpu_share: float
+    timeout: float
     scratch: str | None
     home: str | None
     """These two are set for embedded Ray only."""

@@ -11,19 +11,23 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
+from ray.train import get_context
 from ray.train.v2.api.callback import UserCallback
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.train.v2.api.exceptions import WorkerGroupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distsess.errors import RunError
-from distsess.launch.messages import Lost
+from distsess.launch.messages import Lost, OutOfRestarts
 from distsess.launch.ray_cluster import connect
 from distsess.launch.ray_elastic import NodeWatch
 from distsess.launch.ray_relay import Relay
 from distsess.launch.ray_request import Placement, RayRequest
+from distsess.launch.watchdog import Pulse, end_process_after
 
 _GROWTH_CHECK_SECONDS = 5.0
+_IMPORT_SECONDS = 120.0
+"""A timeout that suits the steps may be far too short for loading torch."""
 
 
 def train(
@@ -39,6 +43,7 @@ def train(
     placement = Placement(
         request.threads,
         resources["GPU"],
+        request.timeout,
         scratch=request.scratch if embedded else None,
         home=home if embedded else None,
     )
@@ -63,11 +68,11 @@ def train(
     fitted: Future[None] = Future()
     threading.Thread(target=_fit, args=(trainer, fitted), daemon=True).start()
     _pass_messages(relay, link, inbox, fitted, elastic)
-    if error := fitted.exception():
-        raise RunError(
-            f"workers were lost more than cluster.max_restarts ({request.max_restarts}) times. "
-            f"The last: {_cause(error)}"
-        )
+    try:
+        fitted.result()
+    except WorkerGroupError as error:
+        link.send(OutOfRestarts(_cause(error)))
+        threading.Event().wait()  # the session ends this process and those below it
 
 
 def _fit(trainer: DataParallelTrainer, fitted: Future[None]) -> None:
@@ -95,9 +100,12 @@ def _pass_messages(
 
 
 def _train_worker(arguments: dict[str, Any]) -> None:
+    placement, relay = arguments["placement"], arguments["relay"]
+    end_process_after(max(placement.timeout, _IMPORT_SECONDS))
+    relay.post.remote([pickle.dumps(Pulse(get_context().get_world_rank()))], False)
     from distsess.launch.ray_worker import serve  # torch is imported in workers only
 
-    serve(ray.get(arguments["job"][0]), arguments["placement"], arguments["relay"])
+    serve(ray.get(arguments["job"][0]), placement, relay)
 
 
 class _ReportLoss(UserCallback):

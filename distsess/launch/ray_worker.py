@@ -29,18 +29,21 @@ def serve(packed: bytes, placement: Placement, relay: Any) -> None:
         os.environ["HOME"] = placement.home
     rank, size = get_context().get_world_rank(), get_context().get_world_size()
     outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    host = RemoteHost(lambda message: outbox.put(pickle.dumps(message)))
+    host = RemoteHost(lambda message: outbox.put(pickle.dumps(message)), rank, placement.timeout)
     done = threading.Event()
     courier = threading.Thread(target=_carry, args=(host, outbox, relay, rank, done), daemon=True)
     courier.start()
     try:
-        with host.reporting(rank):
+        with host.reporting():
             job = unpack(packed)
-            host.timeout = job.plan.config.cluster.timeout.amount
+            host.watchdog.begin_stage()
 
             def join() -> Group:
-                store = _meet(placement, rank, size, host.timeout)
-                return join_group(store, rank, size, placement.gpu_share == 1, host.timeout)
+                host.watchdog.begin_stage(timeouts=3)  # a peer may be two stages behind
+                store = _meet(placement, rank, size)
+                group = join_group(store, rank, size, placement.gpu_share == 1, placement.timeout)
+                host.watchdog.begin_stage()
+                return group
 
             work(job, host, rank, _device(placement), placement.threads, join)
     finally:
@@ -72,7 +75,7 @@ def _device(placement: Placement) -> torch.device:
     return get_device()
 
 
-def _meet(placement: Placement, rank: int, size: int, timeout: float) -> dist.Store:
+def _meet(placement: Placement, rank: int, size: int) -> dist.Store:
     address = ray.util.get_node_ip_address()
     use_interface_of(address)
     if placement.scratch:  # on one machine a file does, with no port and no name look-up
@@ -84,5 +87,5 @@ def _meet(placement: Placement, rank: int, size: int, timeout: float) -> dist.St
         server = socket.create_server((address, 0), family=family)
         port, listener = server.getsockname()[1], server.detach()
     address, port = broadcast_from_rank_zero((address, port))
-    wait = timedelta(seconds=timeout)
+    wait = timedelta(seconds=placement.timeout)
     return dist.TCPStore(address, port, size, rank == 0, wait, master_listen_fd=listener)

@@ -1,6 +1,5 @@
 """How a worker in a process of its own reports back."""
 
-import faulthandler
 import io
 import logging
 from collections.abc import Callable, Iterator
@@ -11,17 +10,18 @@ from distsess.control.events import Event
 from distsess.engine.group import is_lost_peer
 from distsess.errors import ExplainedError, RunError, users_traceback
 from distsess.launch.messages import Ended, Notice, Printed
+from distsess.launch.watchdog import Watchdog
 from distsess.redaction import redact
 
 
 class RemoteHost:
     """The driver, as seen from a worker. The launcher sets `reason` and `commit_asked`."""
 
-    def __init__(self, send: Callable[[Any], None]) -> None:
-        self.send = send
+    def __init__(self, send: Callable[[Any], None], rank: int, timeout: float) -> None:
+        self.send, self._rank = send, rank
+        self.watchdog = Watchdog(rank, timeout)
         self.reason: str | None = None
         self.commit_asked = False
-        self.timeout = 0.0
 
     def show(self, event: Event) -> None:
         self.send(event)
@@ -34,20 +34,20 @@ class RemoteHost:
         return asked
 
     def still_alive(self) -> None:
-        # Collectives time out only where a peer waits. This ends a rank that nobody waits for.
-        faulthandler.dump_traceback_later(self.timeout * 1.2, exit=True, file=2)
+        self.watchdog.begin_command()
 
     @contextmanager
-    def reporting(self, rank: int) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
         """Sends prints, log messages and the outcome. Only the loss of a peer is worth a retry."""
         handler, logger = _Forwarder(self.send), logging.getLogger("distsess")
         logger.addHandler(handler)
-        logger.setLevel(logging.INFO if rank == 0 else logging.WARNING)
+        logger.setLevel(logging.INFO if self._rank == 0 else logging.WARNING)
         logger.propagate = False
         try:
             with (
                 redirect_stdout(_Stream("stdout", self.send)),
                 redirect_stderr(_Stream("stderr", self.send)),
+                self.watchdog.watching(self.send),
             ):
                 yield
         except Exception as error:
@@ -56,10 +56,9 @@ class RemoteHost:
                 self.send(Ended(error if explained else RunError(users_traceback(error))))  # type: ignore[arg-type]
             raise
         else:
-            if rank == 0:
+            if self._rank == 0:
                 self.send(Ended())
         finally:
-            faulthandler.cancel_dump_traceback_later()
             logger.removeHandler(handler)
 
 

@@ -9,12 +9,14 @@ from contextlib import suppress
 import psutil
 import pytest
 
+import distsess as ds
+from distsess.control.config import ClusterConfig
+from distsess.launch import ray_launcher
 from distsess.store.record import read_run
 from tests.support.command import committed_updates, distsess, finish, start, write_config
-from tests.support.odd_tasks import Unlucky
 from tests.support.outside import ROOT, program
-from tests.support.toy import essence, train, train_on
-from tests.support.waiting import alive, wait_until
+from tests.support.toy import Toy, essence, train, train_on
+from tests.support.waiting import alive, is_gone, wait_until
 
 pytestmark = pytest.mark.cluster
 TWO = {"cluster": {"workers": 2}}
@@ -91,21 +93,42 @@ def test_a_whole_run_calls_nothing_outside_and_leaves_nothing_behind(tmp_path, i
     assert alive(marked) == []
 
 
-def test_a_dead_worker_and_a_stuck_one_each_cost_one_of_the_bounded_restarts(tmp_path):
+def test_a_lost_worker_and_a_stuck_start_each_cost_one_of_the_bounded_restarts(tmp_path):
     config = write_config(
         tmp_path,
         task="tests.support.odd_tasks:Unlucky",
-        callbacks=["tests.support.odd_tasks:arm_second_attempt"],
         reproducible=True,
-        cluster={"workers": 2, "timeout": "20 seconds", "max_restarts": 1},
+        batch={"loader_workers": 1},
+        cluster={"workers": 2, "timeout": "15 seconds", "max_restarts": 1},
     )
     _, messages = distsess("train", config, cwd=tmp_path, status=1)
-    assert "Lost a worker" in messages and messages.count("Resuming on 2 workers") == 1
-    assert "armed" in messages and not (tmp_path / "stuck").exists()
-    assert "lost more than cluster.max_restarts (1)" in messages
-    assert read_run(str(tmp_path / "run")).result.state == "failed"
-    resumed = train(tmp_path / "run", Unlucky(), reproducible=True)
+    assert "loading" in messages and messages.count("Restarting the loaders") == 1
+    first, second = re.findall("Lost a worker.*", messages)
+    assert "cluster.timeout" not in first and "cluster.timeout" in second
+    assert is_gone(int((tmp_path / "hanging").read_text()))
+    result = read_run(str(tmp_path / "run")).result
+    assert result.state == "failed" and result.spent.updates > 0
+    assert "lost more than cluster.max_restarts (1)" in result.reason
+    assert "cluster.timeout, 15 seconds: rank 0 was in dataset (odd_tasks.py" in result.reason
+    resumed = train(tmp_path / "run", type("Unlucky", (Toy,), {})(), reproducible=True)
     assert essence(resumed) == essence(train(tmp_path / "unbroken", reproducible=True))
+
+
+def test_a_ray_that_never_comes_up_is_not_waited_for(tmp_path, monkeypatch):
+    (tmp_path / "ray.py").write_text("import time; time.sleep(3600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(ray_launcher, "EMBEDDED_START_SECONDS", 0)
+    before = psutil.Process().children()
+    with pytest.raises(ds.RunError, match=r"cluster\.timeout.*cluster\.workers=1"):
+        train(tmp_path / "run", cluster={"workers": 2, "timeout": "1 seconds"})
+    assert psutil.Process().children() == before
+    assert train(tmp_path / "run", cluster={"workers": 1}).state == "finished"
+
+
+def test_a_shared_cluster_may_take_any_time_to_find_room():
+    ray_launcher._refuse_long_silence(ClusterConfig(address="head:6379"), seconds=1e9)
+    with pytest.raises(ds.RunError):
+        ray_launcher._refuse_long_silence(ClusterConfig(), seconds=1e9)
 
 
 def test_a_users_error_is_shown_once_and_not_retried(tmp_path):

@@ -1,6 +1,7 @@
 import fcntl
 import os
 import pty
+import re
 import signal
 import termios
 import threading
@@ -8,11 +9,12 @@ import time
 from contextlib import suppress
 
 import pytest
+import torch.distributed as dist
 
 from distsess.store.record import read_run
 from tests.support.command import committed_updates, distsess, finish, start, write_config
-from tests.support.odd_tasks import Slow
-from tests.support.toy import essence, train
+from tests.support.odd_tasks import Slow, once
+from tests.support.toy import Toy, essence, train, train_on
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
@@ -85,3 +87,72 @@ def test_a_second_ctrl_c_leaves_at_once(tmp_path):
     os.write(keyboard, b"\x03")
     assert process.wait(5) == 130
     assert read_run(str(tmp_path / "run")).result.state == "interrupted"
+
+
+class Signalled(Toy):
+    """Each rank in turn signals itself alone, in training and then in validation."""
+
+    sent, calls = frozenset(), 0
+
+    def measure(self, model, batch):
+        if model.training not in self.sent and (dist.get_rank() == 0 or self.calls > 30):
+            self.sent |= {model.training}
+            for number in (signal.SIGTERM, signal.SIGINT):
+                os.kill(os.getpid(), number)
+            print(f"rank {dist.get_rank()} signalled, training {model.training}")
+        self.calls += 1
+        return super().measure(model, batch)
+
+
+def test_a_signal_to_one_rank_alone_loses_nothing(tmp_path, capsys):
+    """Only the driver stops a run. tests/launch/test_embedded_ray.py has a rank on Ray."""
+    result = train_on(2, tmp_path / "run", Signalled(), reproducible=True)
+    assert len(set(re.findall("rank . signalled.*", capsys.readouterr().out))) == 4
+    assert essence(result) == essence(train(tmp_path / "unbroken", reproducible=True))
+
+
+def test_a_signal_during_validation_stops_every_rank_at_one_update(tmp_path):
+    driver = os.getpid()
+
+    class Counting(Toy):
+        steps = 0
+
+        def measure(self, model, batch):
+            self.steps += model.training
+            (tmp_path / f"steps of {dist.get_rank()}").write_text(str(self.steps))
+            if not model.training and dist.get_rank() == 1 and not (tmp_path / "sent").exists():
+                (tmp_path / "sent").write_text(str(self.steps))
+                os.kill(driver, signal.SIGTERM)
+                time.sleep(0.5)
+            return super().measure(model, batch)
+
+    result = train_on(2, tmp_path / "run", Counting())
+    assert (result.state, result.reason) == ("interrupted", "SIGTERM")
+    counts = {(tmp_path / name).read_text() for name in ("steps of 0", "steps of 1", "sent")}
+    assert counts == {str(result.spent.updates)}
+    resumed = train_on(2, tmp_path / "run", type("Counting", (Toy,), {})())
+    assert essence(resumed) == essence(train_on(2, tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize(
+    ("updates", "place"),
+    [  # 41 samples in batches of 4 make 11 updates
+        (3, "epoch 1, update 3, 12 samples"),
+        (11, "epoch 1, update 11, 41 samples"),
+        (13, "epoch 2, update 2, 8 samples"),
+    ],
+)
+def test_a_resume_prints_where_it_goes_on(tmp_path, capsys, updates, place):
+    class Stopping(Toy):
+        steps = 0
+
+        def measure(self, model, batch):
+            self.steps += model.training
+            if self.steps == updates and once(tmp_path / "stopped"):
+                signal.raise_signal(signal.SIGTERM)
+            return super().measure(model, batch)
+
+    train(tmp_path / "run", Stopping())
+    assert "Resuming" not in capsys.readouterr().err
+    train(tmp_path / "run", Stopping(), stop={"max_updates": 15})
+    assert f"Resuming on 1 worker (cpu) at {place} into the epoch" in capsys.readouterr().err

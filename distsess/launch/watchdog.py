@@ -1,0 +1,163 @@
+"""Notices that a worker makes no progress, says where, and ends it after `cluster.timeout`."""
+
+import faulthandler
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from traceback import walk_stack
+from types import FrameType
+
+MARGIN = 1.2
+"""A rank is ended this much later than the collectives that wait for it time out."""
+_BETWEEN_SAVES = 1.0
+"""Seconds after a write that still count as saving, since the next may be about to begin."""
+_WAITING = "waiting for the other workers"
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """How one rank is getting on."""
+
+    rank: int = 0
+    idle: float = 0.0
+    """Seconds since it began its current command or stage of start-up."""
+    longest: float = 0.0
+    """The longest command that it has finished."""
+    saving: bool = False
+    doing: str = "starting"
+
+
+class Pacer:
+    """Times the commands of the thread that makes it. Other threads may take its pulse."""
+
+    def __init__(self, rank: int = 0) -> None:
+        self._rank, self._thread = rank, threading.get_ident()
+        self._since, self._longest, self._in_command = time.monotonic(), 0.0, False
+        self._saving_until = 0.0
+
+    def begin(self, command: bool = True) -> None:
+        now = time.monotonic()
+        if self._in_command:
+            self._longest = max(self._longest, now - self._since)
+        self._since, self._in_command = now, command
+
+    def pulse(self) -> Pulse:
+        stacks = {
+            thread: [frame for frame, _ in walk_stack(top)]
+            for thread, top in sys._current_frames().items()
+        }
+        now = time.monotonic()
+        if any(_is_in(frame, "distsess.store.writer") for s in stacks.values() for frame in s):
+            self._saving_until = now + _BETWEEN_SAVES
+        doing = _describe(stacks.get(self._thread, []))
+        return Pulse(self._rank, now - self._since, self._longest, now < self._saving_until, doing)
+
+
+class Watchdog:
+    """For a worker in a process of its own."""
+
+    def __init__(self, rank: int, timeout: float) -> None:
+        self._pacer, self._timeout = Pacer(rank), timeout
+        # Only rank 0's pulse says whether a stop is getting anywhere, so only it need be fresh.
+        self._interval = min(timeout / 10, 0.5) if rank == 0 else timeout / 10
+
+    def begin_stage(self, timeouts: int = 1) -> None:
+        """Each stage of start-up has the whole timeout to itself."""
+        self._pacer.begin(command=False)
+        end_process_after(self._timeout * timeouts)
+
+    def begin_command(self) -> None:
+        self._pacer.begin()
+        end_process_after(self._timeout)
+
+    @contextmanager
+    def watching(self, send: Callable[[Pulse], None]) -> Iterator[None]:
+        done = threading.Event()
+
+        def report() -> None:
+            with suppress(OSError):  # the driver is gone
+                while not done.wait(self._interval):
+                    send(self._pacer.pulse())
+
+        self.begin_stage()
+        send(self._pacer.pulse())
+        threading.Thread(target=report, name="distsess-pulse", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+            faulthandler.cancel_dump_traceback_later()
+
+
+def end_process_after(timeout: float) -> None:
+    """Replaces any earlier deadline. It holds even while native code keeps Python's lock."""
+    faulthandler.dump_traceback_later(timeout * MARGIN, exit=True, file=2)
+
+
+class Pulses:
+    """The driver's view of the workers: the last that it heard from each."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._heard: dict[int, tuple[float, Pulse]] = {}
+
+    def hear(self, pulse: Pulse) -> None:
+        self._heard[pulse.rank] = time.monotonic(), pulse
+
+    def forget(self, from_rank: int = 0) -> None:
+        self._heard = {rank: last for rank, last in self._heard.items() if rank < from_rank}
+
+    def latest(self, rank: int = 0) -> Pulse:
+        """A rank that has fallen silent is taken to have got no further."""
+        when, pulse = self._heard.get(rank, (time.monotonic(), Pulse(rank)))
+        silence = time.monotonic() - when
+        if silence > max(self._timeout / 2, pulse.idle):
+            pulse = replace(pulse, doing="silent, in native code or cut off")
+        return replace(pulse, idle=pulse.idle + silence)
+
+    def stall(self) -> str | None:
+        """Why workers were lost, if it was for taking too long."""
+        pulses = map(self.latest, sorted(self._heard))
+        stalled = [pulse for pulse in pulses if pulse.idle > self._timeout]
+        if not stalled:
+            return None
+        culprits = [pulse for pulse in stalled if pulse.doing != _WAITING] or stalled
+        ranks = {pulse.doing: pulse.rank for pulse in reversed(culprits)}  # one for each place
+        places = sorted((rank, doing) for doing, rank in ranks.items())[:3]
+        return (
+            f"no progress within cluster.timeout, {self._timeout:g} seconds: "
+            + ", and ".join(f"rank {rank} was {doing}" for rank, doing in places)
+            + "; raise it if that can rightly take longer"
+        )
+
+
+def _describe(stack: list[FrameType]) -> str:
+    """`stack` begins with the innermost call."""
+    for frame in stack:
+        if _is_in(frame, "distsess.store"):
+            return "waiting for the run folder's storage, in a long transfer or an outage"
+        if _is_in(frame, "distsess.engine.loader_pool"):
+            return "waiting for a loader process"
+        if _is_in(frame, "torch.distributed", "ray.train.collective", "distsess.engine.group"):
+            return _WAITING
+        if _is_in(frame, "distsess") or not _is_library(frame):
+            code = frame.f_code
+            return f"in {code.co_name} ({Path(code.co_filename).name}:{frame.f_lineno})"
+    return "starting"
+
+
+def _is_in(frame: FrameType, *packages: str) -> bool:
+    module = f"{frame.f_globals.get('__name__')}."
+    return any(module.startswith(f"{package}.") for package in packages)
+
+
+_LIBRARIES = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+
+
+def _is_library(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_LIBRARIES)

@@ -1,0 +1,213 @@
+"""Workers that make no progress: what the timeout and a request to stop do about them."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import distsess as ds
+from distsess.launch import interrupts, watchdog
+from distsess.launch.interrupts import Interrupts, patience
+from distsess.launch.watchdog import Pulse, Pulses
+from distsess.store import writer
+from distsess.store.folder import Folder
+from distsess.store.lease import ask_to_stop, read_holder
+from tests.support.command import finish, start, write_config
+from tests.support.odd_tasks import Hanging
+from tests.support.toy import Toy, essence, train, train_on
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return essence(train(tmp_path_factory.mktemp("unbroken"), reproducible=True))
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def once_hanging(folder, act):
+    def wait():
+        wait_until((folder / "hanging").exists)
+        act()
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+@pytest.mark.parametrize(
+    ("place", "how", "said"),
+    [
+        ("unpickling", "sleep", r"in hang \(odd_tasks.py:\d+\)"),
+        ("dataset", "native with the lock", "silent, in native code"),
+        ("model", "native", "in hang"),
+        ("step", "python", "in hang"),
+    ],
+)
+def test_the_timeout_ends_a_worker_wherever_it_hangs(tmp_path, place, how, said):
+    task = Hanging(place, how, spared=os.getpid())
+    with pytest.raises(ds.RunError, match=rf"cluster\.timeout, 1.5 seconds: rank 0 was {said}"):
+        train_on(1, tmp_path / "run", task, cluster={"timeout": "1.5 seconds"})
+
+
+def test_a_save_that_outlasts_the_timeout_is_named_and_a_longer_timeout_allows_it(tmp_path):
+    def slow_down_one_upload(event):
+        def publish(*arguments):
+            writer.Writer._publish = quick
+            time.sleep(3)
+            return quick(*arguments)
+
+        if isinstance(event, ds.Started):
+            quick, writer.Writer._publish = writer.Writer._publish, publish
+
+    def run(timeout):
+        changes = {"cluster": {"timeout": timeout}, "stop": {"max_updates": 2}}
+        return train_on(2, tmp_path / "run", Toy(), [slow_down_one_upload], **changes)
+
+    with pytest.raises(
+        ds.RunError, match=r"timeout.*: rank 0 was waiting for the run folder.*raise"
+    ):
+        run("2 seconds")
+    assert run("1 minutes").state == "finished"
+
+
+def test_a_loss_is_put_down_to_the_timeout_only_once_that_has_run_out(monkeypatch):
+    now, pulses = 0.0, Pulses(timeout=100)
+    monkeypatch.setattr(watchdog, "time", type("Clock", (), {"monotonic": lambda: now}))
+    pulses.hear(Pulse(0, idle=90, doing="waiting for the other workers"))
+    for rank in (1, 2):
+        pulses.hear(Pulse(rank, idle=90, doing="in model (mine.py:3)"))
+    assert pulses.stall() is None
+    now = 11.0
+    assert "100 seconds: rank 1 was in model (mine.py:3); raise it" in pulses.stall()
+
+
+@pytest.mark.parametrize(
+    ("pulse", "sigterms", "seconds"),
+    [
+        (Pulse(longest=0.5), 1, 20),
+        (Pulse(longest=50), 1, 150),
+        (Pulse(saving=True), 1, 600),
+        (Pulse(longest=50), 2, 2),
+        (Pulse(saving=True), 2, 20),
+        (Pulse(), 0, 600),
+        (Pulse(longest=400), 0, 1200),
+    ],
+)
+def test_how_long_a_stop_waits(pulse, sigterms, seconds):
+    assert patience(pulse, 600, sigterms) == seconds
+
+
+@pytest.mark.parametrize(("how", "workers"), [("python", 1), ("sleep", 1), ("native", 2)])
+def test_after_sigterm_a_caller_gets_the_last_commit_of_a_stuck_run(
+    tmp_path, monkeypatch, capsys, unbroken, how, workers
+):
+    monkeypatch.setattr(interrupts, "GRACE_SECONDS", 0.3)
+    once_hanging(tmp_path, terminate)
+    arguments = (tmp_path / "run", Hanging("step", how))
+    if workers == 1:
+        result = train(*arguments, reproducible=True)
+    else:
+        result = train_on(workers, *arguments, reproducible=True)
+    assert (result.state, result.reason) == ("interrupted", "stopped")
+    said = capsys.readouterr().err
+    assert "SIGTERM: gave up on rank 0" in said and "The last commit is whole" in said
+    assert essence(train(*arguments, reproducible=True)) == unbroken
+
+
+def test_distsess_stop_ends_a_stuck_run_after_the_timeout(tmp_path, capsys):
+    folder = Folder(str(tmp_path / "run"))
+    once_hanging(tmp_path, lambda: ask_to_stop(folder, read_holder(folder)))
+    result = train(tmp_path / "run", Hanging(), cluster={"timeout": "0.3 seconds"})
+    assert result.state == "interrupted"
+    assert "distsess stop: gave up on rank 0, which was still in hang" in capsys.readouterr().err
+
+
+def test_only_a_later_sigterm_counts_as_a_second(tmp_path, monkeypatch):
+    monkeypatch.setattr(interrupts, "_INSISTED_SECONDS", 0)
+    sent = []
+
+    def insist():
+        for pause in (0, 0.1, interrupts.ECHO_SECONDS + 0.5):
+            time.sleep(pause)
+            sent.append(time.monotonic())
+            terminate()
+
+    once_hanging(tmp_path, insist)
+    assert train(tmp_path / "run", Hanging()).reason == "stopped"
+    assert len(sent) == 3 and time.monotonic() - sent[-1] < interrupts.GRACE_SECONDS / 2
+
+
+def test_sigterm_waits_for_a_slow_save_and_for_a_step_like_earlier_ones(tmp_path, monkeypatch):
+    class Plodding(Toy):
+        steps = 0
+
+        def measure(self, model, batch):
+            self.steps += 1
+            if self.steps == 2:
+                monkeypatch.setattr(writer, "write_snapshot", slow_write)
+                terminate()
+            time.sleep(0.6)
+            return super().measure(model, batch)
+
+    def slow_write(*arguments, write=writer.write_snapshot, **options):
+        time.sleep(2.5)
+        write(*arguments, **options)
+
+    monkeypatch.setattr(interrupts, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(watchdog, "_BETWEEN_SAVES", 0.1)
+    result = train(tmp_path / "run", Plodding(), checkpoint={"every": "100 updates"})
+    assert (result.reason, result.spent.updates) == ("SIGTERM", 2)
+
+
+def test_sigterm_to_a_forked_child_does_not_stop_the_run():
+    def nap():
+        terminate()
+        time.sleep(0.1)
+
+    run = Interrupts()
+    with run.from_signals():
+        child = multiprocessing.get_context("fork").Process(target=nap)
+        child.start()
+        child.join()
+        time.sleep(0.3)
+    assert run.reason is None
+
+
+def test_sigterm_ends_the_command_wherever_it_hangs(tmp_path, unbroken):
+    """Side by side, since each spends its time waiting."""
+    cases = {
+        ("step", "sleep"): 75,
+        ("step", "native"): 75,
+        ("dataset", "native"): 75,
+        ("step", "native with the lock"): -signal.SIGKILL,
+    }
+    running = []
+    try:
+        for number, ((place, how), status) in enumerate(cases.items()):
+            (folder := tmp_path / str(number)).mkdir()
+            task = {"name": "tests.support.odd_tasks:Hanging", "place": place, "how": how}
+            changes = {"cluster": {"timeout": "0.5 seconds"}, "reproducible": True}
+            config = write_config(folder, task=task, **changes)
+            running.append((folder, start("train", config, cwd=folder), status))
+        for folder, process, _ in running:
+            wait_until((folder / "hanging").exists)
+            process.terminate()
+            os.killpg(process.pid, signal.SIGTERM)
+        for folder, process, status in running:
+            assert "The last commit is whole" in finish(process, status)[1]
+            (tmp_path / "hung").touch()
+            assert essence(train(folder / "run", Hanging(), reproducible=True)) == unbroken
+    finally:
+        for _, process, _ in running:
+            process.kill()
