@@ -1,5 +1,6 @@
 """Users' files on disk or S3, and this machine's cache of what is made from them."""
 
+import errno
 import hashlib
 import json
 import os
@@ -8,12 +9,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
-from pyarrow import fs
 
 from distsess.errors import InputError
+
+if TYPE_CHECKING:
+    from distsess.s3 import Bucket
 
 
 def is_remote(uri: str) -> bool:
@@ -24,48 +27,60 @@ def absolute(uri: str) -> str:
     return uri if is_remote(uri) else os.path.abspath(Path(uri).expanduser())  # noqa: PTH100
 
 
-def locate(uri: str) -> tuple[fs.FileSystem, str]:
-    """The file system that holds `uri`, and the path within it."""
-    if not is_remote(uri):
-        return fs.LocalFileSystem(), absolute(uri)
-    if not uri.startswith("s3://"):
-        raise InputError(f"{uri}: give a local path or an s3:// URI")
-    try:
-        system, path = fs.FileSystem.from_uri(uri)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{uri}: {error}") from None
-    return system, path.rstrip("/")
+def bucket_of(uri: str, patient: bool = False) -> "Bucket":
+    from distsess.s3 import Bucket  # boto3 is slow to import
+
+    return Bucket(uri, patient)
 
 
 def is_file(name: str) -> bool:
-    """Of any text, which need not be a path that we can read."""
-    with suppress(InputError, OSError, ValueError):
-        system, path = locate(name)
-        return bool(system.get_file_info(path).is_file)
-    return False
+    """Of any text, which need not be a path that we can read.
+
+    A store that does not answer raises: taking that for a no would change the run's recipe.
+    """
+    if not name.startswith("s3://"):
+        return os.path.isfile(absolute(name))  # noqa: PTH113  # unlike Path's, it never raises
+    try:
+        bucket = bucket_of(name)
+        return bool(bucket.key and bucket.stat(bucket.key))
+    except (InputError, FileNotFoundError, PermissionError):
+        return False
+    except OSError as error:
+        raise InputError(f"{name}: cannot be read: {error}") from None
 
 
 def local_copy(uri: str) -> Path:
     """The path of an input file, downloaded once if it is remote. Refuses missing or empty ones."""
-    system, path = locate(uri)
     try:
-        info = system.get_file_info(path)
-        if info.type == fs.FileType.NotFound:
-            raise InputError(f"{uri}: no such file")
-        if info.type != fs.FileType.File:
-            raise InputError(f"{uri}: expected a file, not a folder")
-        if info.size == 0:
-            raise InputError(f"{uri}: the file is empty")
-        if not is_remote(uri):
-            Path(path).open("rb").close()
-            return Path(path)
-
-        def download(folder: Path) -> None:
-            fs.copy_files(path, str(folder / info.base_name), source_filesystem=system)
-
-        return cached("downloads", [uri, info.size, info.mtime_ns], download) / str(info.base_name)
+        path = _downloaded(uri) if is_remote(uri) else Path(absolute(uri))
+        if path.exists() and not path.is_file():
+            raise IsADirectoryError
+        with path.open("rb") as file:
+            if not file.read(1):
+                raise InputError(f"{uri}: the file is empty")
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{uri}: no such file") from None
+    except IsADirectoryError:
+        raise InputError(f"{uri}: expected a file, not a folder") from None
     except OSError as error:
         raise InputError(f"{uri}: cannot be read: {error}") from None
+    return path
+
+
+def _downloaded(uri: str) -> Path:
+    bucket = bucket_of(uri)
+    key, name = bucket.key, bucket.key.rpartition("/")[2]
+    try:
+        version = bucket.stat(key).version
+    except FileNotFoundError:
+        if bucket.first_key(f"{key}/"):
+            raise IsADirectoryError from None
+        raise
+
+    def download(folder: Path) -> None:
+        bucket_of(uri, patient=True).download(key, folder / name)
+
+    return cached("downloads", [uri, version], download) / name
 
 
 def digest(uri: str) -> str:
@@ -98,18 +113,30 @@ def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
         root.mkdir(parents=True, exist_ok=True)
     if not os.access(root, os.W_OK):
         raise InputError(f"cannot write the cache in {root}; set DISTSESS_CACHE to another folder")
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                build(partial)
-                _sync_files(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                _build_whole(folder, build)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise InputError(
+            f"cannot write the cache in {root}: {os.strerror(error.errno)}. Make room there, or "
+            "set DISTSESS_CACHE to another folder."
+        ) from None
     return folder
+
+
+def _build_whole(folder: Path, build: Callable[[Path], None]) -> None:
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        build(partial)
+        _sync_files(partial)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from distsess.control.config import Config
-from distsess.control.events import Callback
+from distsess.control.events import Callback, Event, Started
 from distsess.control.result import Result
 from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Task
@@ -53,33 +53,38 @@ def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
     if prepared.already_finished and not prepared.problems:
         refuse_if_held(folder)
         logger.info("This run is already finished. Loosen what ended it, under `stop`, to go on.")
-        catch_up(job, read_run(folder.uri))
-        result = read_run(folder.uri).result
+        catch_up(job, read_run(folder))
+        result = read_run(folder).result
     else:
         with closing(launcher):
             launcher.check(job)
-            refuse_if_held(folder)
             _train_under_lease(prepared, launcher, console)
-        result = read_run(folder.uri).result
+        result = read_run(folder).result
     console.conclude(result)
     return result
 
 
 def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console) -> None:
     folder, interrupts = prepared.folder, Interrupts()
+    lease = Lease(folder, on_stop=lambda: interrupts.ask("distsess stop"))
+    job = replace(prepared.job, session=lease.session)
+
+    def show(event: Event) -> None:
+        if isinstance(event, Started):
+            lease.set_waiting(False)
+        console.show(event)
+
     with interrupts.from_signals():
-        lease = Lease(folder, on_stop=lambda: interrupts.ask("distsess stop"))
-        job = replace(prepared.job, session=lease.session)
         try:
             _begin(prepared, lease)
-            launcher.run(job, console.show, interrupts)
+            launcher.run(job, show, interrupts)
         except Exception as error:
             launcher.close()
             lease.release(failure=one_line(error))
             with suppress(ExplainedError):  # the first error is the one to show
-                record = read_run(folder.uri)
-                note = read_tracking(folder, record.run_id)
-                if record.result.state == "failed" and note and note["mlflow_run_id"]:
+                record = read_run(folder.hasty)
+                note = read_tracking(record.folder, record.run_id)
+                if record.result.state == "failed" and note and note.mlflow_run_id:
                     catch_up(job, record)
             raise
         except BaseException:
@@ -91,7 +96,7 @@ def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console)
 def _begin(prepared: Prepared, lease: Lease) -> None:
     """Marks the run as running. From then on, snapshots with no manifest can only mean damage."""
     folder, manifest, commits = prepared.folder, prepared.manifest, list_commits(prepared.folder)
-    if prepared.fresh and (place := set_aside(folder)):
+    if prepared.fresh and (place := set_aside(folder, lease.attempt)):
         logger.info("The old run is now in %s", place)
     elif commits != prepared.commits:
         last = recover(folder)
@@ -100,6 +105,8 @@ def _begin(prepared: Prepared, lease: Lease) -> None:
         manifest = last.manifest
     for problem in prepared.problems:
         logger.warning("Falling back to an older commit: %s", problem)
+    for loss in prepared.losses:
+        logger.warning("%s", loss)
     if not manifest.snapshots:
         mention_surprises(prepared.job.plan)
     stamp = Stamp(lease.attempt.number, commits[0].commit if manifest.snapshots else 0)

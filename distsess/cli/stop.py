@@ -13,9 +13,9 @@ def stop(run: Run) -> None:
 
     folder = Folder(run)
     holder = read_holder(folder)
-    if holder and not holder.released:  # even if it seems dead, since clocks may disagree
+    if holder and not holder.released:  # even if it seems dead, since that may be a guess
         ask_to_stop(folder, holder)
-    if holder and holder.seems_alive():
+    if holder and holder.seems_alive(folder):
         print("Asked the run to save and exit.", file=sys.stderr)
     else:
         print(f"Nothing to stop: the run is {read_run(run).result.state}.", file=sys.stderr)

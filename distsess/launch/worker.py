@@ -46,7 +46,7 @@ def work(
     join: Callable[[], Group],
 ) -> None:
     config = job.plan.config
-    folder = Folder(config.run_dir)
+    folder = Folder(config.run_dir, patient=True)
     prove_access(folder, job.session, rank)
     with torch_settings(device, threads, config.reproducible):
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
@@ -60,7 +60,7 @@ def work(
 
 def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
     config = job.plan.config
-    attempt = Attempt(folder, job.session)
+    attempt = Attempt.within(folder, job.session)
     last = recover(folder)
     assert last, "the driver wrote the first manifest"
     for problem in last.problems:

@@ -23,6 +23,7 @@ from distsess.errors import InputError, suggestion
 from distsess.launch.job import Job
 from distsess.planning import checks, resolve
 from distsess.planning.recipe import recipe_of, refuse_changes
+from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
 from distsess.store.manifest import Manifest, Stamp, list_commits
 from distsess.store.record import candidate_file
@@ -39,6 +40,7 @@ class Prepared:
     commits: list[Stamp]
     """Those that the folder held when it was read."""
     problems: list[str]
+    losses: list[str]
     manifest: Manifest
     """What the run goes on from: the last commit, or an empty one that is not written yet."""
 
@@ -58,9 +60,9 @@ def prepare(
     checks.check_methods(task)
     statistic = _statistic_of(config)
     callbacks = [*map(_build_callback, config.callbacks), *callbacks]
-    folder = Folder(config.run_dir)
-    folder.check_usable()
-    fresh = fresh or not config.checkpoint.restore
+    folder = Folder(config.run_dir, patient=True)
+    folder.hasty.check_usable()
+    fresh = fresh or not config.checkpoint.restore or bool(unfinished_move(folder))
     if config.init_from == config.run_dir:
         raise InputError("init_from: name another run than run_dir")
     commits = list_commits(folder)
@@ -92,7 +94,8 @@ def prepare(
         recorded = plan.config.recorded()
         manifest = Manifest(uuid.uuid4().hex, "running", None, recorded, recipe, State())
     job = Job(plan, task, callbacks, statistic, recipe, datasets=datasets)
-    return Prepared(job, folder, fresh, commits, last.problems if last else [], manifest)
+    problems, losses = (last.problems, last.losses) if last else ([], [])
+    return Prepared(job, folder, fresh, commits, problems, losses, manifest)
 
 
 def _task_of(config: Config, task: Task | None) -> tuple[Task, Config]:

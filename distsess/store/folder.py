@@ -2,13 +2,13 @@
 
 import os
 import secrets
-import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-
-from pyarrow import fs
+from urllib.parse import quote, urlsplit
 
 from distsess import files
 from distsess.errors import InputError, RunError
@@ -22,9 +22,36 @@ class StorageError(RunError):
 
 
 class Folder:
-    def __init__(self, uri: str) -> None:
+    """A write returns only once the store has confirmed it.
+
+    A `patient` folder waits out an outage of S3; another gives up within seconds.
+    """
+
+    def __init__(self, uri: str, patient: bool = False) -> None:
         self.uri, self.remote = files.absolute(uri), files.is_remote(uri)
-        self._system, self._root = files.locate(uri)
+        self._bucket = files.bucket_of(uri, patient) if self.remote else None
+        self._root = self._bucket.key if self._bucket else self.uri
+
+    @cached_property
+    def hasty(self) -> "Folder":
+        """The same folder, for work that can be left to a later try."""
+        return Folder(self.uri)
+
+    @property
+    def place(self) -> str:
+        """Equal for two spellings of one folder."""
+        bucket = self._bucket
+        return f"s3://{bucket.name}/{bucket.key}" if bucket else os.path.realpath(self.uri)
+
+    def sibling(self, place: str) -> "Folder | None":
+        """Another folder's `place`, if it can be reached the way that this one is."""
+        if files.is_remote(place) != self.remote:
+            return None
+        if not self.remote:
+            return Folder(place)
+        ours, (bucket, _, key) = urlsplit(self.uri), place.removeprefix("s3://").partition("/")
+        credentials = "".join(ours.netloc.rpartition("@")[:2])
+        return Folder(ours._replace(netloc=credentials + bucket, path=f"/{quote(key)}").geturl())
 
     def display(self, name: str = "") -> str:
         """Where `name` is, in a form that can be shown and opened."""
@@ -33,14 +60,13 @@ class Folder:
 
     def check_usable(self) -> None:
         """Refuses, without writing, a place where no run could be kept."""
-        if self.remote:
-            bucket = self._root.partition("/")[0]
+        if self._bucket:
             try:
-                found = self._system.get_file_info(bucket).type != fs.FileType.NotFound
+                self._bucket.first_key(self._path(""))
             except OSError as error:
+                if str(error).startswith("NoSuchBucket"):
+                    raise InputError(f"run_dir: there is no bucket {self._bucket.name!r}") from None
                 raise InputError(f"run_dir: cannot reach {self.display()}: {error}") from None
-            if not found:
-                raise InputError(f"run_dir: there is no bucket {bucket!r}")
             return
         nearest = next(path for path in (Path(self.uri), *Path(self.uri).parents) if path.exists())
         if not nearest.is_dir():
@@ -50,30 +76,42 @@ class Folder:
 
     def names(self, directory: str = "") -> list[str]:
         """The files in `directory` and below, relative to the run folder."""
-        selector = fs.FileSelector(self._path(directory), allow_not_found=True, recursive=True)
+        prefix = self._path(f"{directory}/" if directory else "")
         with self._doing("list", directory):
-            found = self._system.get_file_info(selector)
-        return sorted(info.path[len(self._root) + 1 :] for info in found if info.is_file)
+            paths = self._bucket.keys(prefix) if self._bucket else _files_under(prefix)
+        return sorted(path.removeprefix(self._path("")) for path in paths)
+
+    def holds(self, name: str) -> bool:
+        """In one request, whatever a role may do."""
+        path = self._path(name)
+        with self._doing("look for", name):
+            return self._bucket.first_key(path) == path if self._bucket else Path(path).exists()
+
+    def age(self, name: str) -> float | None:
+        """Seconds since the file was written."""
+        path = self._path(name)
+        with self._doing("look for", name), suppress(FileNotFoundError):
+            if self._bucket:
+                return self._bucket.stat(path).age
+            return time.time() - Path(path).stat().st_mtime
+        return None
 
     def read(self, name: str) -> bytes | None:
-        with (
-            self._doing("read", name),
-            suppress(FileNotFoundError),
-            self._system.open_input_stream(self._path(name), compression=None) as stream,
-        ):
-            return bytes(stream.read())
+        path = self._path(name)
+        with self._doing("read", name), suppress(FileNotFoundError, NotADirectoryError):
+            return self._bucket.read(path) if self._bucket else Path(path).read_bytes()
         return None
 
     @contextmanager
     def fetched(self, name: str) -> Iterator[Path]:
         """A local path with the file's bytes. If there is no such file, nothing is at the path."""
-        if not self.remote:
+        if not self._bucket:
             yield Path(self._path(name))
             return
         with tempfile.TemporaryDirectory(prefix="distsess-") as scratch:
             path = Path(scratch, "file")
             with self._doing("read", name), suppress(FileNotFoundError):
-                fs.copy_files(self._path(name), str(path), source_filesystem=self._system)
+                self._bucket.download(self._path(name), path)
             yield path
 
     def write(self, name: str, data: bytes) -> None:
@@ -84,11 +122,8 @@ class Folder:
         with self._doing("write", name), self._scratch_for(name) as scratch:
             fill(scratch)
             digest = files.sha256_of(scratch)
-            if self.remote:
-                # Not copy_files, which drops the status of the request that ends an upload.
-                target = self._system.open_output_stream(self._path(name), compression=None)
-                with target, scratch.open("rb") as file:
-                    shutil.copyfileobj(file, target)
+            if self._bucket:
+                self._bucket.upload(scratch, self._path(name))
             else:
                 files.sync(scratch)
                 scratch.replace(self._path(name))
@@ -96,13 +131,11 @@ class Folder:
         return digest
 
     def create(self, name: str, data: bytes) -> bool:
-        """Writes `name` unless it exists. On S3 this is best effort: write, then read back."""
-        if self.remote:
-            if self.read(name) is None:
-                self.write(name, data)
-            return self.read(name) == data
-        path = Path(self._path(name))
+        """Writes `name` unless it exists, as one step. No other writer may offer this `data`."""
         with self._doing("write", name):
+            if self._bucket:
+                return self._bucket.create(self._path(name), data)
+            path = Path(self._path(name))
             path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError), path.open("xb") as file:
                 file.write(data)
@@ -111,16 +144,22 @@ class Folder:
 
     def delete(self, name: str) -> None:
         with self._doing("delete", name), suppress(FileNotFoundError):
-            self._system.delete_file(self._path(name))
+            if self._bucket:
+                self._bucket.delete(self._path(name))
+            else:
+                Path(self._path(name)).unlink()
 
-    def move(self, name: str, new_name: str) -> None:
+    def hand_over(self, name: str, new_name: str) -> None:
+        """Gives the file a new name. S3 cannot rename, so there the old one stays until deleted."""
         with self._doing("move", name):
-            if not self.remote:
-                Path(self._path(new_name)).parent.mkdir(parents=True, exist_ok=True)
-            self._system.move(self._path(name), self._path(new_name))
+            if self._bucket:
+                self._bucket.copy(self._path(name), self._path(new_name))
+            else:
+                (target := Path(self._path(new_name))).parent.mkdir(parents=True, exist_ok=True)
+                Path(self._path(name)).replace(target)
 
     def _path(self, name: str) -> str:
-        return f"{self._root}/{name}".rstrip("/")
+        return f"{self._root.rstrip('/')}/{name}" if self._root else name
 
     @contextmanager
     def _scratch_for(self, name: str) -> Iterator[Path]:
@@ -138,4 +177,17 @@ class Folder:
             yield
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else str(error)
+            if self.remote and error.errno:
+                cause += f" in {tempfile.gettempdir()}, which TMPDIR chooses"
             raise StorageError(f"cannot {verb} {self.display(name)}: {cause}") from None
+
+
+def _files_under(directory: str) -> list[str]:
+    """A folder that cannot be read raises, or it would pass for one that holds no run."""
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    walk = os.walk(directory, onerror=refuse, followlinks=True)
+    return [str(Path(parent, name)) for parent, _, names in walk for name in names]

@@ -1,10 +1,12 @@
 """One writer for each run folder.
 
-A `train` holds the lease, which refuses a second one. Whoever commits holds an attempt number
-and checks that it is still the highest, which fences a writer that was wrongly thought dead.
+Whoever wants to write claims the next attempt number with an exclusive create, so of two that
+start together one wins. It checks that its number is still the highest before it changes anything,
+which fences a writer that was wrongly thought dead. No decision here reads a wall clock.
 """
 
 import json
+import logging
 import os
 import socket
 import threading
@@ -12,7 +14,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 import psutil
@@ -21,11 +23,14 @@ from distsess.errors import InputError, RunError
 from distsess.store.folder import Folder, StorageError
 from distsess.store.manifest import list_commits
 
-BEAT_SECONDS = 1.0
-SILENCE_SECONDS = 8.0
+BEAT_SECONDS = 10.0
+POLL_SECONDS = 2.0
+"""How often the holder looks for a request to stop. With the beats, 0.9 requests a second."""
+SILENCE_SECONDS = 25.0
 """A holder on another machine counts as dead once its heartbeat has stood still this long."""
+_SECONDS_TO_FILL_A_CLAIM = 1.0
 _LEASE, _STOP = "lease.json", "stop"
-_held_here: set[str] = set()  # on a full disk, a release cannot be written down
+_held_here: set[str] = set()  # a release cannot always be written down
 
 
 class FencedError(RunError):
@@ -34,51 +39,66 @@ class FencedError(RunError):
 
 @dataclass(frozen=True)
 class Holder:
+    """One `train`. Its claims say who it is, and `lease.json` how it fares."""
+
     session: str
     machine: str
     pid: int
-    born: float
-    beat: float
+    birth: str | None = None
+    """Tells its process from a later one with the same id."""
+    place: str | None = None
+    """The folder that it holds, which a copy is not."""
+    beat: float = 0
+    waiting: bool = False
+    """For workers."""
     released: bool = False
     failure: str | None = None
 
-    def seems_alive(self) -> bool:
-        """Without waiting. For another machine this trusts the clocks, within a generous margin."""
+    def is_alive(self, folder: Folder) -> bool | None:
+        """None if only its heartbeat can tell."""
         if self.released:
             return False
-        if self.machine != _this_machine():
-            return time.time() - self.beat < 4 * SILENCE_SECONDS
-        if self.pid == os.getpid():
-            return self.session in _held_here
-        try:
-            process = psutil.Process(self.pid)
-            return abs(process.create_time() - self.born) < 2 and process.status() != "zombie"
-        except psutil.Error:
+        if self.machine != _this_machine() or self.birth is None:
+            return None
+        ours = self.pid == os.getpid()
+        if _birth_of(self.pid) != self.birth or (ours and self.session not in _held_here):
             return False
+        return self.place == folder.place or None
+
+    def seems_alive(self, folder: Folder) -> bool:
+        """Without waiting, and so only for people: it may go by the age of the last beat."""
+        if (alive := self.is_alive(folder)) is not None:
+            return alive
+        ages = (folder.age(name) for name in (_LEASE, _claim_name(_newest_claim(folder))))
+        return any(age is not None and age < 2 * SILENCE_SECONDS for age in ages)
 
 
 def read_holder(folder: Folder) -> Holder | None:
-    try:
-        return Holder(**json.loads(folder.read(_LEASE) or b""))
-    except (ValueError, TypeError):  # no lease yet, or a damaged one, which holds nothing
-        return None
+    return _holder_under(folder, _newest_claim(folder))
 
 
-def refuse_if_held(folder: Folder) -> None:
-    holder = read_holder(folder)
-    if holder is None or holder.released:
-        return
-    if holder.machine == _this_machine():
-        held = holder.seems_alive()
-    else:
-        deadline = time.monotonic() + SILENCE_SECONDS
-        while not (held := read_holder(folder) != holder) and time.monotonic() < deadline:
-            time.sleep(BEAT_SECONDS / 2)
-    if held:
-        raise InputError(
-            f"run_dir: {folder.display()} is being trained by process {holder.pid} on "
-            f"{holder.machine.partition(' ')[0]}. Use `distsess stop`, or another run_dir."
+def refuse_if_held(folder: Folder) -> int:
+    """Returns the attempt number that is free to claim."""
+    committed = _newest_committed(folder)  # first, or a rival's commit would lift us above it
+    newest = _newest_claim(folder)
+    holder = _holder_under(folder, newest)
+    alive = holder and holder.is_alive(folder)
+    if holder and alive is None:
+        logging.getLogger("distsess").info(
+            "Waiting up to %.0f s to see whether %s still trains this run",
+            SILENCE_SECONDS,
+            _describe(holder),
         )
+        deadline = time.monotonic() + SILENCE_SECONDS
+        while (latest := _holder_under(folder, newest)) == holder and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        alive = latest and latest != holder and not latest.released
+    if holder and alive:
+        raise InputError(
+            f"run_dir: {folder.display()} is being trained by {_describe(holder)}. "
+            "Use `distsess stop`, or another run_dir."
+        )
+    return 1 + max(newest, committed)
 
 
 def ask_to_stop(folder: Folder, holder: Holder) -> None:
@@ -86,93 +106,167 @@ def ask_to_stop(folder: Folder, holder: Holder) -> None:
     folder.write(_STOP, holder.session.encode())
 
 
+@dataclass(frozen=True)
 class Attempt:
-    def __init__(self, folder: Folder, session: str, *, take_over: bool = False) -> None:
-        self._folder = folder
-        newest = self._newest()
-        if not take_over and folder.read(_attempt_name(newest)) != session.encode():
-            raise self._fenced()
-        # Above every commit too, in case the folder was copied without its attempts.
-        self.number = 1 + max([newest, *(stamp.attempt for stamp in list_commits(folder))])
-        if not folder.create(_attempt_name(self.number), session.encode()):
-            raise self._fenced()
+    folder: Folder
+    number: int
+
+    @staticmethod
+    def claim(folder: Folder, number: int, holder: Holder) -> "Attempt | None":
+        claim = json.dumps(asdict(holder) | {"claim": uuid.uuid4().hex}).encode()
+        return Attempt(folder, number) if folder.create(_claim_name(number), claim) else None
+
+    @staticmethod
+    def within(folder: Folder, session: str) -> "Attempt":
+        """The next one of a `train` that holds the lease, for its rank 0."""
+        newest = _newest_claim(folder)
+        holder = _decode(folder.read(_claim_name(newest)))
+        if holder and holder.session == session:  # noqa: SIM102
+            if attempt := Attempt.claim(folder, newest + 1, holder):
+                return attempt
+        raise _fenced(folder)
 
     def check(self) -> None:
-        if self._newest() != self.number:
-            raise self._fenced()
-
-    def _newest(self) -> int:
-        numbers = (name.removeprefix("attempts/") for name in self._folder.names("attempts"))
-        return max((int(number) for number in numbers if number.isdigit()), default=0)
-
-    def _fenced(self) -> FencedError:
-        where = self._folder.display()
-        return FencedError(f"another process has taken over {where}, so this one writes no more")
+        if _newest_claim(self.folder) != self.number:
+            raise _fenced(self.folder)
 
 
 class Lease:
     """Held from construction until `release`. `on_stop` is called when `distsess stop` asks."""
 
     def __init__(self, folder: Folder, on_stop: Callable[[], None]) -> None:
-        self._folder, self._on_stop = folder, on_stop
-        self.session = uuid.uuid4().hex
-        born = psutil.Process().create_time()
-        self._holder = Holder(self.session, _this_machine(), os.getpid(), born, time.time())
-        self.attempt = Attempt(folder, self.session, take_over=True)
-        self._write()
+        self._folder, self._on_stop = folder.hasty, on_stop
+        self.session, pid = uuid.uuid4().hex, os.getpid()
+        self._holder = Holder(
+            self.session, _this_machine(), pid, _birth_of(pid), folder.place, waiting=True
+        )
         _held_here.add(self.session)
-        self._released = threading.Event()
+        try:
+            while not (attempt := Attempt.claim(folder, refuse_if_held(folder), self._holder)):
+                pass  # another was quicker, and is judged in its turn
+        except BaseException:
+            _held_here.discard(self.session)
+            raise
+        self.attempt, self._waiting = attempt, True
+        self._released, self._wake = False, threading.Event()
         self._heart = threading.Thread(target=self._beat, name="distsess-lease", daemon=True)
         self._heart.start()
 
+    def set_waiting(self, waiting: bool) -> None:
+        """Whether the run is without workers."""
+        self._waiting = waiting
+        self._wake.set()
+
     def release(self, failure: str | None = None) -> None:
         _held_here.discard(self.session)
-        self._released.set()
-        self._heart.join(2 * BEAT_SECONDS)
-        self._holder = replace(self._holder, released=True, failure=failure)
+        self._released = True
+        self._wake.set()
+        self._heart.join(POLL_SECONDS)
         with suppress(StorageError):  # an unreleased lease only costs the next start a wait
             if self._is_mine():
-                self._write()
+                if failure and not self._folder.remote:
+                    self._folder.delete(_LEASE)  # on a full disk, this is the room for the next
+                self._write(replace(self._holder, released=True, failure=failure))
                 self._folder.delete(_STOP)
 
     def _beat(self) -> None:
-        while not self._released.wait(BEAT_SECONDS):
+        last_beat = time.monotonic()
+        while True:
+            self._wake.wait(POLL_SECONDS)
+            self._wake.clear()
+            if self._released:
+                return
             with suppress(StorageError):  # commits report an outage; the heart just tries again
-                if self._folder.read(_STOP) == self.session.encode():
+                holder, now = replace(self._holder, waiting=self._waiting), time.monotonic()
+                due = holder != self._holder or now - last_beat >= BEAT_SECONDS
+                if due and self._is_mine() and not self._released:
+                    self._write(holder)
+                    last_beat = now
+                if self._folder.holds(_STOP) and self._folder.read(_STOP) == self.session.encode():
                     self._on_stop()
-                if self._is_mine() and not self._released.is_set():
-                    self._write()
 
     def _is_mine(self) -> bool:
-        newest = self._folder.names("attempts")[-1:]
-        return bool(newest) and self._folder.read(newest[0]) == self.session.encode()
+        claimant = _decode(self._folder.read(_claim_name(_newest_claim(self._folder))))
+        return claimant is not None and claimant.session == self.session
 
-    def _write(self) -> None:
-        holder = replace(self._holder, beat=time.time())
+    def _write(self, holder: Holder) -> None:
+        holder = replace(holder, beat=holder.beat + 1)
         self._folder.write(_LEASE, json.dumps(asdict(holder)).encode())
+        self._holder = holder
 
 
 def prove_access(folder: Folder, session: str, rank: int) -> None:
     """Raises unless this process sees the folder that `session` holds, and can write there."""
-    holder = read_holder(folder)
     problem = "it does not see the files that the driver wrote there"
-    if holder and holder.session != session and not holder.released:
-        raise FencedError(f"another process has taken over {folder.display()}")
-    if holder and holder.session == session:
-        try:
+    try:
+        holder = read_holder(folder)
+        if holder and holder.session == session:
             folder.write(probe := f"probe-{session}-{rank}", b"")
             folder.delete(probe)
             return
-        except StorageError as error:
-            problem = str(error)
+        if holder and not holder.released:
+            raise _fenced(folder)
+    except StorageError as error:
+        problem = str(error)
     raise InputError(
         f"run_dir: the worker on {socket.gethostname()} cannot use {folder.display()}: {problem}. "
         "Use storage that every node shares, such as NFS or an s3:// URI."
     )
 
 
-def _attempt_name(number: int) -> str:
+def _holder_under(folder: Folder, number: int) -> Holder | None:
+    """Who made this claim, with its latest news. Format 1 has only the news."""
+    deadline = time.monotonic() + _SECONDS_TO_FILL_A_CLAIM
+    while (claim := folder.read(_claim_name(number))) == b"" and time.monotonic() < deadline:
+        time.sleep(0.01)  # on a disk, a file is created first and then filled
+    claimant, news = _decode(claim), _decode(folder.read(_LEASE))
+    return claimant if claimant and not (news and news.session == claimant.session) else news
+
+
+def _decode(data: bytes | None) -> Holder | None:
+    try:
+        stored = json.loads(data or b"")
+        return Holder(
+            **{key.name: stored[key.name] for key in fields(Holder) if key.name in stored}
+        )
+    except (ValueError, TypeError):  # none yet, or a damaged one, which holds nothing
+        return None
+
+
+def _claim_name(number: int) -> str:
     return f"attempts/{number:08d}"
+
+
+def _newest_claim(folder: Folder) -> int:
+    numbers = (name.removeprefix("attempts/") for name in folder.names("attempts"))
+    return max((int(number) for number in numbers if number.isdigit()), default=0)
+
+
+def _newest_committed(folder: Folder) -> int:
+    """Higher than any claim in a folder that was copied without its attempts."""
+    return max((stamp.attempt for stamp in list_commits(folder)), default=0)
+
+
+def _fenced(folder: Folder) -> FencedError:
+    return FencedError(
+        f"another process has taken over {folder.display()}, so this one writes no more"
+    )
+
+
+def _describe(holder: Holder) -> str:
+    return f"process {holder.pid} on {holder.machine.partition(' ')[0]}"
+
+
+def _birth_of(pid: int) -> str | None:
+    """None unless the process lives."""
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if psutil.LINUX:  # ticks since boot, to which psutil would add a time that the clock moves
+            return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+        return str(process.create_time())
+    return None
 
 
 def _this_machine() -> str:

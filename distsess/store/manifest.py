@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -50,7 +51,11 @@ class Manifest:
 
     @property
     def files(self) -> set[StoredFile]:
-        return {*self.history, *(file for each in self.snapshots.values() for file in each.files)}
+        return {*self.history, *self.files_of(self.snapshots)}
+
+    def files_of(self, roles: Iterable[str]) -> set[StoredFile]:
+        present = (self.snapshots[role] for role in roles if role in self.snapshots)
+        return {file for snapshot in present for file in snapshot.files}
 
 
 @dataclass(frozen=True, order=True)

@@ -10,12 +10,15 @@ from typing import Any
 from distsess.control.events import Event
 from distsess.control.result import Candidate, Result, RunState, Tracking
 from distsess.errors import InputError
+from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
 from distsess.store.history import decode_events
 from distsess.store.lease import read_holder
 from distsess.store.manifest import DamageError, Manifest
 from distsess.store.recovery import read_history, recover, verified
 from distsess.store.tracking_note import read_tracking
+
+WAITING = "waiting for workers"
 
 
 @dataclass(frozen=True)
@@ -37,25 +40,31 @@ class RunRecord:
         try:
             return decode_events(read_history(self.folder, self.manifest))
         except DamageError:
-            newer = read_run(self.folder.uri)  # a live run may have replaced this commit
+            newer = read_run(self.folder)  # a live run may have replaced this commit
             if newer.manifest.history == self.manifest.history:
                 raise
             return newer.history()
 
 
-def read_run(run_dir: str, verify: tuple[str, ...] = ()) -> RunRecord:
+def read_run(run: str | Folder, verify: tuple[str, ...] = ()) -> RunRecord:
     """The newest commit that can be read, with the snapshots in `verify` checked."""
-    folder = Folder(run_dir)
+    folder = Folder(run) if isinstance(run, str) else run
+    if target := unfinished_move(folder):
+        raise InputError(
+            f"the run in {folder.display()} is on its way to {target}, since --fresh set it aside. "
+            "If that was cut short, `distsess train` finishes the move."
+        )
     holder = read_holder(folder)
-    alive = holder is not None and holder.seems_alive()  # first: it may end while we read
+    alive = holder is not None and holder.seems_alive(folder)  # first: it may end while we read
     last = recover(folder, verify)
     if last is None:
-        raise InputError(f"{folder.display()} holds no run")
+        failure = f"; its start failed: {holder.failure}" if holder and holder.failure else ""
+        raise InputError(f"{folder.display()} holds no run{failure}")
     state, reason = last.manifest.status, last.manifest.reason
     if holder and holder.failure and state != "finished":
         state, reason = "failed", holder.failure
-    elif alive and state != "finished":
-        state, reason = "running", None
+    elif holder and alive and state != "finished":
+        state, reason = "running", WAITING if holder.waiting else None
     elif state == "running":
         state, reason = "interrupted", "stopped" if holder and holder.released else "killed"
     result = result_of(folder, last.manifest, state, reason)
@@ -63,9 +72,9 @@ def read_run(run_dir: str, verify: tuple[str, ...] = ()) -> RunRecord:
 
 
 @contextmanager
-def candidate_file(run_dir: str) -> Iterator[tuple[RunRecord, Path]]:
+def candidate_file(run: str | Folder) -> Iterator[tuple[RunRecord, Path]]:
     """The run, and a local path to its candidate's verified snapshot."""
-    record = read_run(run_dir, verify=("candidate",))
+    record = read_run(run, verify=("candidate",))
     for problem in record.problems:
         logging.getLogger("distsess").warning("Using an older commit: %s", problem)
     if "candidate" not in record.manifest.snapshots:
@@ -80,7 +89,7 @@ def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str 
         path = folder.display(manifest.snapshots["candidate"].files[0].name)
         candidate = Candidate(path, best.progress.epoch, best.progress.update, best.value)
     if note := read_tracking(folder, manifest.run_id):
-        tracking = Tracking(note["uri"], note["mlflow_run_id"])
+        tracking = Tracking(note.uri, note.mlflow_run_id)
     current = manifest.snapshots.get("current")
     return Result(
         state=status,

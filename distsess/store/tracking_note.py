@@ -2,24 +2,41 @@
 
 import json
 from contextlib import suppress
-from typing import Any
+from dataclasses import asdict, dataclass, field
 
-from distsess.redaction import redact
+from distsess.errors import ExplainedError
 from distsess.store.folder import Folder, StorageError
 
 TRACKING_NOTE = "tracking.json"
 
 
-def read_tracking(folder: Folder, run_id: str) -> dict[str, Any] | None:
-    with suppress(ValueError, StorageError):
-        note: dict[str, Any] = json.loads(folder.read(TRACKING_NOTE) or b"")
-        return note if note.get("run_id") == run_id else None
+@dataclass(frozen=True)
+class TrackingNote:
+    run_id: str
+    uri: str
+    mlflow_run_id: str | None = None
+    complete: bool = False
+    senders: list[str] = field(default_factory=lambda: [""])
+    """Each start that has sent from this folder. Those of format 1 have no name."""
+    place: str | None = None
+    """Where the folder lay when the last of them began."""
+
+
+def read_tracking(folder: Folder, run_id: str) -> TrackingNote | None:
+    with suppress(ValueError, TypeError, StorageError):
+        note = TrackingNote(**json.loads(folder.read(TRACKING_NOTE) or b""))
+        return note if note.run_id == run_id else None
     return None
 
 
-def write_tracking(
-    folder: Folder, run_id: str, uri: str, mlflow_run_id: str | None, complete: bool
-) -> None:
-    note = {"run_id": run_id, "uri": redact(uri), "mlflow_run_id": mlflow_run_id}
-    with suppress(StorageError):  # MLflow finds the run by its tag; this only saves asking
-        folder.write(TRACKING_NOTE, json.dumps({**note, "complete": complete}).encode())
+def write_tracking(folder: Folder, note: TrackingNote) -> None:
+    with suppress(StorageError):  # MLflow finds the run by its tag, and its points settle a doubt
+        folder.write(TRACKING_NOTE, json.dumps(asdict(note)).encode())
+
+
+def is_copy(folder: Folder, note: TrackingNote) -> bool:
+    """Whether the run also still lies where it was last sent from. A moved one does not."""
+    with suppress(ExplainedError):
+        if note.place and note.place != folder.place and (other := folder.sibling(note.place)):
+            return read_tracking(other, note.run_id) is not None
+    return False

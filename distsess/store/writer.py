@@ -1,7 +1,6 @@
 """Commits in the background, one at a time, and deletes what no kept commit needs."""
 
 import copy
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -18,9 +17,6 @@ from distsess.store.manifest import Manifest, Stamp, StoredFile, StoredSnapshot,
 from distsess.store.recovery import Recovered, read_history, verified
 from distsess.store.retention import Retention
 from distsess.store.snapshot import Snapshot, read_snapshot, write_snapshot
-
-OUTAGE_SECONDS = 60.0
-"""How long a commit to object storage is tried again before the run fails."""
 
 
 class Writer:
@@ -65,7 +61,7 @@ class Writer:
         self._history = [b"".join(self._history)]
         unsaved, self._unsaved = self._unsaved, {}
         work = partial(self._write, self._stamp, copy.deepcopy(manifest), unsaved, self._history[0])
-        self._in_flight = self._thread.submit(self._through_outages, work)
+        self._in_flight = self._thread.submit(work)
         return self._folder.display(self._stamp.manifest)
 
     def landed(self) -> int:
@@ -78,7 +74,10 @@ class Writer:
     def wait(self) -> None:
         if in_flight := self._in_flight:
             self._in_flight = None
-            self.manifest = in_flight.result()
+            try:
+                self.manifest = in_flight.result()
+            except StorageError as error:
+                raise StorageError(f"{error}. The last commit is whole.") from None
             self._landed += 1
 
     def __enter__(self) -> Self:
@@ -108,16 +107,6 @@ class Writer:
 
     def _publish(self, name: str, fill: Callable[[Path], object]) -> StoredFile:
         return StoredFile(name, self._folder.publish(name, fill))
-
-    def _through_outages(self, work: Callable[[], Manifest]) -> Manifest:
-        deadline = time.monotonic() + OUTAGE_SECONDS
-        while True:
-            try:
-                return work()
-            except StorageError as error:
-                if not self._folder.remote or time.monotonic() > deadline:
-                    raise StorageError(f"{error}. The last commit is whole.") from None
-            time.sleep(1)
 
     @staticmethod
     def _stored(manifest: Manifest) -> dict[int, StoredSnapshot]:

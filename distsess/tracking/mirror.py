@@ -44,15 +44,17 @@ _SETTINGS = {
 class Mirror:
     """A callback for rank 0.
 
-    `history` is what the run has already committed. `remember(mlflow_run_id, complete)` is told
-    when the MLflow run is known, and again when all is sent. `attach(folder)` writes a finished
-    run's further artifacts. Both are called on background threads.
+    `senders` names the starts that have sent from this run folder, with this one last. `history`
+    is what the run has already committed. `remember(mlflow_run_id, complete)` is told when the
+    MLflow run is known, and again when all is sent. `attach(folder)` writes a finished run's
+    further artifacts. Both are called on background threads.
     """
 
     def __init__(
         self,
         uri: str,
         run_id: str,
+        senders: Sequence[str],
         config: Mapping[str, Any],
         history: Sequence[Event],
         remember: Callable[[str, bool], None],
@@ -60,7 +62,7 @@ class Mirror:
     ) -> None:
         self._uri = uri
         began = time.time() - (history[-1].spent.seconds if history else 0.0)
-        self._arguments = (uri, run_id, dict(config), began)
+        self._arguments = (uri, run_id, list(senders), dict(config), began)
         self._events = list(history)
         self._remember = remember
         self._attach = attach

@@ -26,6 +26,8 @@ from distsess.tracking.names import Keys, run_name
 from distsess.tracking.series import Point, Series
 
 ID_TAG = "distsess.run_id"
+SENDER_TAG = "distsess.sender"
+"""The start that sent last. Copies of a run folder share an id, and this tells them apart."""
 STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the GenAI view
 _LONGEST_VALUE = 500  # config.yaml has the whole value
@@ -35,20 +37,23 @@ _PARALLEL_UPLOADS = 16
 class MlflowRun:
     """Holds no record of what it sent: after a start or a failure it asks the server."""
 
-    def __init__(self, uri: str, run_id: str, config: Mapping[str, Any], began: float) -> None:
+    def __init__(
+        self, uri: str, run_id: str, senders: list[str], config: Mapping[str, Any], began: float
+    ) -> None:
         self._uri, self._run_id, self._config, self._began = uri, run_id, config, began
+        self._senders = senders
         self._name = run_name(config["run_dir"])
         self._events: list[Event] = []
         self._series = Series()
-        self._unsent: list[Point] = []
-        self._tags: dict[str, str] = {}
+        self._points: list[Point] = []
+        self._tags = {SENDER_TAG: senders[-1]}
         self._status = "RUNNING"
         self._remote: _Remote | None = None
 
     def add(self, events: Sequence[Event]) -> None:
         for event in events:
             self._events.append(event)
-            self._unsent += self._series.points(event)
+            self._points += self._series.points(event)
             self._tags |= _tags_of(event)
             if isinstance(event, Finished):
                 self._status = STATUS[event.result.state]
@@ -56,13 +61,16 @@ class MlflowRun:
     def open(self) -> str:
         """The id of the MLflow run, which is created if there is none."""
         with self._connected() as remote:
-            return remote.id
+            # Two copies that start together both find the run free, and one must give way.
+            if remote.seen == len(self._points) or self._is_ours(remote.fetch()):
+                return remote.id
+        self._remote = None
+        return self.open()
 
     def send(self) -> None:
         """Parameters, metrics and the status."""
         with self._connected() as remote:
-            remote.log(_parameters(self._config), self._tags, self._unsent)
-            self._unsent = []
+            remote.log(_parameters(self._config), self._tags, self._points)
             remote.set_status(self._status, self._events[-1].spent.seconds)
 
     def upload_report(self, result: Result) -> None:
@@ -111,20 +119,36 @@ class MlflowRun:
         return str(found.experiment_id)
 
     def _run_in(self, client: MlflowClient, experiment_id: str) -> Run:
-        runs = client.search_runs(
+        found = client.search_runs(
             [experiment_id], f"tags.`{ID_TAG}` = '{self._run_id}'", ViewType.ALL
         )
+        runs = list(filter(self._sent_last, found)) or list(filter(self._is_ours, found))
         if not runs:
             tags = {ID_TAG: self._run_id, "mlflow.source.name": f"distsess {__version__}"}
+            tags[SENDER_TAG] = self._senders[-1]
             return client.create_run(experiment_id, int(1000 * self._began), tags, self._name)
         live = [run for run in runs if run.info.lifecycle_stage != "deleted"]
         if not live:
             raise RunError(f"its run {runs[0].info.run_id} is deleted; restore it to track again")
         run, *twins = sorted(live, key=lambda run: -len(run.data.params))
-        for twin in twins:
+        for twin in filter(self._sent_last, twins):
             if not twin.data.params:  # from a request that arrived after its sender had given up
                 client.delete_run(twin.info.run_id)
         return run
+
+    def _sent_last(self, run: Run) -> bool:
+        return run.data.tags.get(SENDER_TAG, "") in self._senders
+
+    def _is_ours(self, run: Run) -> bool:
+        """Until another copy of the run folder has sent it a point that this history lacks."""
+        if self._sent_last(run):
+            return True
+        ours = {(point.key, point.step, _comparable(point.value)) for point in self._points}
+        return all(
+            (last.key, last.step, _comparable(last.value)) in ours
+            for last in run.data.to_proto().metrics
+            if not last.key.startswith("test/")  # no history holds these
+        )
 
 
 class _Remote:
@@ -135,8 +159,13 @@ class _Remote:
         self._client, self._info = client, run.info
         self._params, self._tags = dict(run.data.params), dict(run.data.tags)
         self._status = run.info.status
+        self.seen = 0
+        """How many of the run's points it has been offered."""
         # Each metric is sent in order of step, so its last step tells all that has arrived.
         self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+
+    def fetch(self) -> Run:
+        return self._client.get_run(self.id)
 
     def log(self, params: dict[str, str], tags: dict[str, str], points: list[Point]) -> None:
         new_params = {key: value for key, value in params.items() if key not in self._params}
@@ -148,7 +177,7 @@ class _Remote:
         }
         new_tags = {key: value for key, value in tags.items() if self._tags.get(key) != value}
         metrics = []
-        for key, step, value, seconds in points:
+        for key, step, value, seconds in points[self.seen :]:
             if step > self._last_steps.get(key, -1):
                 self._last_steps[key] = step
                 metrics.append(Metric(key, value, self._time_after(seconds), step))
@@ -158,6 +187,7 @@ class _Remote:
             [Param(key, value) for key, value in new_params.items()],
             [RunTag(key, value) for key, value in new_tags.items()],
         )
+        self.seen = len(points)
         self._params |= new_params
         self._tags |= new_tags
 
@@ -211,6 +241,11 @@ def _parameters(config: Mapping[str, Any]) -> dict[str, str]:
         keys[name]: _shortened(value if isinstance(value, str) else json.dumps(value))
         for name, value in flattened(config).items()
     }
+
+
+def _comparable(value: float) -> float | None:
+    """MLflow stores an infinity as the largest number, and NaN equals nothing."""
+    return value if abs(value) < 1e308 else None
 
 
 def _shortened(text: str) -> str:

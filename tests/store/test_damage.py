@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -6,7 +7,7 @@ import distsess as ds
 from distsess.store.folder import Folder
 from distsess.store.manifest import list_commits, read_manifest
 from distsess.store.record import read_run
-from tests.support.toy import Toy, contents, essence, train
+from tests.support.toy import Toy, contents, essence, rows, train
 
 STEADY = {"validation": {"patience": None}, "checkpoint": {"every": "5 updates"}}
 
@@ -62,6 +63,43 @@ def test_with_nothing_intact_it_fails_and_deletes_nothing(tmp_path, runs, direct
     with pytest.raises(ds.RunError, match=f"(?s)no commit .* is intact.*{directory}/"):
         train(run, **STEADY)
     assert contents(run) == before
+
+
+NEVER_BETTER = {"validation": {"min_improvement": 9, "patience": None}}
+
+
+@pytest.mark.parametrize("damage", [flip, remove])
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_a_lost_candidate_does_not_block_a_resume(tmp_path, damage, epochs, capsys):
+    first = train(tmp_path, stop={"max_epochs": 2}, **NEVER_BETTER)
+    damage(Path(first.candidate.path))
+    with pytest.raises(ds.RunError, match="or train again"):
+        ds.load(tmp_path, Toy())
+    result = train(tmp_path, stop={"max_epochs": epochs}, **NEVER_BETTER)
+    said = capsys.readouterr().err
+    assert "candidate of epoch 1, update 8" in said and first.candidate.path in said
+    unbroken = train(tmp_path / "unbroken", stop={"max_epochs": epochs}, **NEVER_BETTER)
+    assert (result.state, result.weights_sha256) == ("finished", unbroken.weights_sha256)
+    _, x, y = Toy().collate(rows("test", 5))
+    error = (ds.load(tmp_path, Toy())(x)[:, 0] - y).square().mean().item()
+    assert (result.candidate.epoch, result.test["loss"]) == (epochs, pytest.approx(error))
+
+
+@pytest.mark.parametrize("lost", ["centre", "history"])
+def test_nor_does_any_other_file_but_the_current_state(tmp_path, lost, capsys):
+    def crash(event):
+        if isinstance(event, ds.Committed) and event.spent.updates == 9:
+            raise KeyError
+
+    changes = {"checkpoint": {"keep": 1}, "stop": {"max_epochs": 2}, **NEVER_BETTER}
+    with pytest.raises(KeyError):
+        train(tmp_path, callbacks=[crash], **changes)
+    ((_, manifest),) = commits(tmp_path)
+    for file in manifest.history if lost == "history" else manifest.files_of([lost]):
+        remove(tmp_path / file.name)
+    result = train(tmp_path, **changes)
+    assert "is lost" in capsys.readouterr().err
+    assert result.weights_sha256 == train(tmp_path / "unbroken", **changes).weights_sha256
 
 
 def test_it_never_falls_back_to_before_the_first_update(tmp_path):

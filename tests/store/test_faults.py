@@ -4,6 +4,7 @@ import errno
 import fcntl
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,11 +16,11 @@ import pytest
 import distsess as ds
 from distsess import files
 from distsess.store.folder import Folder
-from distsess.store.lease import FencedError, Lease
+from distsess.store.lease import FencedError, Holder, Lease
 from distsess.store.manifest import list_commits, read_manifest
 from distsess.store.record import read_run
 from distsess.store.recovery import recover
-from tests.support.toy import Toy, contents, essence, train
+from tests.support.toy import Toy, contents, essence, settings, train
 
 SHORT = {
     "validation": {"every": "3 updates", "readings": 3, "min_improvement": 9},
@@ -52,6 +53,7 @@ def cut_power_at(monkeypatch, number):
     for owner, name in (
         (Folder, "create"),
         (Folder, "delete"),
+        (Folder, "hand_over"),
         (Folder, "publish"),
         (files, "sync"),
     ):
@@ -78,6 +80,33 @@ def test_a_power_cut_at_every_step(tmp_path, monkeypatch):
     assert len(reached) > 60
     assert reached == sorted(reached), "a commit that had landed was lost"
     assert set(reached) == {0, 3, 5, 6, 7}
+
+
+def test_a_power_cut_at_every_step_of_fresh(tmp_path, monkeypatch):
+    changes = {"stop": {"max_updates": 3}, "validation": {"readings": 3}}
+    old = essence(train(tmp_path / "old", **changes))
+    new = essence(train(tmp_path / "new", seed=2, **changes))
+    outcomes = []
+    for number in itertools.count(1):
+        run = shutil.copytree(tmp_path / "old", tmp_path / str(number))
+        with monkeypatch.context() as patch, suppress(PowerCut):
+            cut_power_at(patch, number)
+            ds.TrainingSession(settings(run, seed=2, **changes), Toy()).train(fresh=True)
+        if (run / "moving").exists():
+            outcomes.append("moving")
+            with pytest.raises(ds.InputError, match="`distsess train` finishes the move"):
+                read_run(str(run))
+        elif not (run / "old").exists():
+            outcomes.append("untouched")
+            assert essence(read_run(str(run), verify=("current", "candidate")).result) == old
+            continue
+        moved = not (run / "moving").exists()
+        assert essence(train(run, seed=2, **changes)) == new
+        (aside,) = (run / "old").iterdir()
+        assert essence(read_run(str(aside), verify=("current", "candidate")).result) == old
+        if moved:
+            break
+    assert outcomes.count("untouched") > 1 and outcomes.count("moving") > 10
 
 
 def test_it_needs_no_file_locks(tmp_path, monkeypatch):
@@ -115,6 +144,7 @@ def test_a_full_disk_keeps_the_last_commit(tmp_path, small_disk, room):
 
     with pytest.raises(ds.RunError, match=r"No space left on device\. The last commit is whole"):
         train(small_disk / "run", callbacks=[fill])
+    assert read_run(str(small_disk / "run")).result.state == "failed"
     assert recover(Folder(str(small_disk / "run"))).manifest.state.spent.updates >= 12
     (small_disk / "filler").unlink()
     assert essence(train(small_disk / "run")) == essence(train(tmp_path / "unbroken"))
@@ -133,10 +163,17 @@ def test_a_second_writer_is_refused(tmp_path):
     assert refused
 
 
-def test_a_stale_writer_is_fenced(tmp_path):
+def take_the_folder(folder, monkeypatch):
+    """As one does that wrongly thinks the holder dead."""
+    with monkeypatch.context() as patch:
+        patch.setattr(Holder, "is_alive", lambda *_: False)
+        Lease(Folder(str(folder)), on_stop=print).release()
+
+
+def test_a_stale_writer_is_fenced(tmp_path, monkeypatch):
     def take_over(event):
         if isinstance(event, ds.Committed) and event.spent.updates >= 3 and not after:
-            Lease(Folder(str(tmp_path)), on_stop=print).release()
+            take_the_folder(tmp_path, monkeypatch)
             after.update(contents(tmp_path))
 
     after = {}
@@ -158,7 +195,7 @@ def during_the_first_snapshot(monkeypatch, action):
 
 def test_a_writer_fenced_in_mid_commit_writes_no_manifest(tmp_path, monkeypatch):
     def take_over():
-        Lease(Folder(str(tmp_path)), on_stop=print).release()
+        take_the_folder(tmp_path, monkeypatch)
         manifests.update(contents(tmp_path / "commits"))
 
     manifests = {}

@@ -5,11 +5,12 @@ import threading
 import pytest
 
 import distsess as ds
-from distsess.store import lease, writer
+from distsess import s3
+from distsess.store import lease
 from distsess.store.folder import Folder
 from distsess.store.record import read_run
 from tests.support.outside import free_port
-from tests.support.s3 import SECRET, Refuse, uri
+from tests.support.s3 import SECRET, uri
 from tests.support.toy import Toy, essence, killed_on, settings, train, train_on
 
 pytestmark = pytest.mark.cluster
@@ -70,7 +71,12 @@ def test_the_files_of_a_users_task_are_compared_by_content(server, tmp_path):
         session.train()
 
 
-def test_a_wrong_bucket_or_endpoint_is_named(server):
+def test_a_wrong_bucket_endpoint_key_or_option_is_named(server, monkeypatch):
+    monkeypatch.setattr(s3, "BRIEF_SECONDS", 0)
+    with pytest.raises(ds.InputError, match=r"run_dir: cannot reach .*SignatureDoesNotMatch"):
+        train(server.uri("bucket/run").replace(SECRET, "mistaken"))
+    with pytest.raises(ds.InputError, match="did you mean 'region'"):
+        train(server.uri("bucket/run") + "&regio=x")
     with pytest.raises(ds.InputError, match="run_dir: there is no bucket 'nowhere'"):
         train(server.uri("nowhere/run"))
     with pytest.raises(ds.InputError, match="run_dir: cannot reach s3://bucket/run"):
@@ -87,8 +93,7 @@ def test_a_short_outage_is_waited_out_and_a_long_one_loses_no_commit(server, unb
             outages[0].start()
         if isinstance(event, ds.Trained) and event.spent.updates == 21:
             outages[0].join()
-            # Now, because the commit that is in flight at the kill fixes its deadline as it starts.
-            monkeypatch.setattr(writer, "OUTAGE_SECONDS", 1)
+            monkeypatch.setattr(s3, "OUTAGE_SECONDS", 1)
         if isinstance(event, ds.Trained) and event.spent.updates == 24:
             server.kill()
 
@@ -96,23 +101,4 @@ def test_a_short_outage_is_waited_out_and_a_long_one_loses_no_commit(server, unb
         train(run, callbacks=[outage], **SHORT)
     server.start()
     assert read_run(run).result.spent.updates >= 15
-    assert essence(train(run, **SHORT)) == unbroken
-
-
-def test_a_refused_upload_fails_the_run_and_deletes_nothing(proxy, unbroken, monkeypatch):
-    def full(request):
-        if request.key.endswith(".h5") and request.kind in ("PutObject", "UploadPart"):
-            return Refuse(403, "QuotaExceeded")
-        return None
-
-    monkeypatch.setattr(writer, "OUTAGE_SECONDS", 0)
-    run = proxy.uri("bucket/quota")
-    train(run, stop={"max_epochs": 1}, **SHORT)
-    before = Folder(run).names("snapshots")
-    proxy.fault = full
-    with pytest.raises(ds.RunError, match="The last commit is whole"):
-        train(run, **SHORT)
-    proxy.fault = lambda request: None
-    assert set(Folder(run).names("snapshots")) <= set(before)
-    assert read_run(run, verify=("current", "candidate")).result.spent.updates == 11
     assert essence(train(run, **SHORT)) == unbroken

@@ -15,13 +15,15 @@ class Mirrored:
 
     def __init__(self, uri, reading_uri=None):
         self.uri, self.id, self.remembered = uri, uuid.uuid4().hex, []
-        self._reading_uri = reading_uri or uri
+        self._reading_uri, self.senders = reading_uri or uri, []
 
     def start(self, events=(), history=(), config=None, attach=None):
         def remember(*known):
             self.remembered.append(known)
 
-        mirror = Mirror(self.uri, self.id, config or story.config(), history, remember, attach)
+        self.senders.append(uuid.uuid4().hex)
+        config = config or story.config()
+        mirror = Mirror(self.uri, self.id, self.senders, config, history, remember, attach)
         for event in events:
             mirror(event)
         return mirror

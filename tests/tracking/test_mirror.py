@@ -122,7 +122,7 @@ def attach(folder):
     while True:
         torch.ones(99, 99) @ torch.ones(99, 99)
 
-mirror = Mirror(sys.argv[1], "id", config(), STORY, print, attach)
+mirror = Mirror(sys.argv[1], "id", ["me"], config(), STORY, print, attach)
 mirror(finished())
 began = time.monotonic()
 assert not mirror.close(1) and time.monotonic() - began < 5

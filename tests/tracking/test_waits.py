@@ -15,7 +15,7 @@ from tests.tracking import story
 def test_how_the_run_ended_decides_the_wait(states, seconds, monkeypatch):
     hung, waits = threading.Event(), []
     monkeypatch.setattr(mirror.Mirror, "_work", lambda self: hung.wait())
-    mirrored = mirror.Mirror("http://127.0.0.1:9", "id", story.config(), [], print)
+    mirrored = mirror.Mirror("http://127.0.0.1:9", "id", ["me"], story.config(), [], print)
     monkeypatch.setattr(mirrored._thread, "join", waits.append)
     for state in states:
         mirrored(story.finished(state))
