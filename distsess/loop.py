@@ -25,8 +25,9 @@ def run(replica: Replica, leader: Leader | None, still_alive: Callable[[], None]
                 outcome = replica.evaluate(command)
             case Snapshot(key) if leader:
                 outcome = leader.hold(key, replica.capture())
-            case Restore(key):
-                replica.restore(group.broadcast_weights(leader.weights(key) if leader else None))
+            case Restore(key, amended):
+                weights = group.broadcast_weights(leader.weights(key) if leader else None)
+                replica.restore(weights, amended)
             case Commit() if leader:
                 leader.commit(command)
             case Finish():

@@ -178,7 +178,11 @@ def _recorded_text(text: str) -> str:
     text = _without_credentials(text)
     for value in _variables_in(text):
         in_url = text.startswith(("http://", "https://")) and value in text.split("/")[3:]
-        if in_url or len(value) >= (16 if value.isalpha() or value.isdigit() else 12):
+        if (
+            in_url
+            or value == text
+            or len(value) >= (16 if value.isalpha() or value.isdigit() else 12)
+        ):
             text = text.replace(value, HIDDEN)
     return text
 

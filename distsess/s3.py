@@ -274,8 +274,9 @@ def _as_os_error(*more: type[Exception]) -> Iterator[None]:
         "PreconditionFailed": FileExistsError,
     }
     transfers = (Boto3Error, RetriesExceededError, S3DownloadFailedError, S3ValidationError)
+    failures: tuple[type[Exception], ...] = (ClientError, BotoCoreError, *transfers, *more)
     try:
         yield
-    except (ClientError, BotoCoreError, *transfers, *more) as error:
+    except failures as error:
         code, message = _refusal(error)
         raise kinds.get(code, OSError)(f"{code}: {message}" if code else str(error)) from None

@@ -14,12 +14,15 @@ from distsess.errors import ExplainedError, InputError, one_line
 from distsess.launch.choice import launcher_for
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.job import Launcher
+from distsess.launch.messages import Lost
 from distsess.launch.mirroring import catch_up
 from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import Prepared, prepare
+from distsess.planning.recipe import without_secrets
 from distsess.store.aside import set_aside
+from distsess.store.history import encode_event
 from distsess.store.lease import Lease, refuse_if_held
-from distsess.store.manifest import Stamp, encode_manifest, list_commits
+from distsess.store.manifest import Stamp, StoredFile, encode_manifest, list_commits
 from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from distsess.store.tracking_note import read_tracking
@@ -36,21 +39,31 @@ class TrainingSession:
     ) -> None:
         self.config, self.task, self.callbacks = config, task, list(callbacks)
 
-    def train(self, *, fresh: bool = False, profile: bool = False, verbose: bool = False) -> Result:
+    def train(
+        self,
+        *,
+        fresh: bool = False,
+        profile: bool = False,
+        verbose: bool = False,
+        amend: bool = False,
+    ) -> Result:
         """Starts or resumes the run, and returns once it has finished or been interrupted.
 
-        `fresh` sets an old run aside, `profile` writes a torch profiler trace, and `verbose`
-        shows Ray's own log. Raises `InputError`, `RunError` or the task's own exception.
+        `fresh` sets an old run aside, and `amend` goes on with it under a changed recipe. `profile`
+        writes a torch profiler trace, and `verbose` shows Ray's own log.
+        Raises `InputError`, `RunError` or the task's own exception.
         """
         with borrowed_generators(), Console(self.config.tracking.every) as console:
-            prepared = prepare(self.config, self.task, self.callbacks, fresh)
+            prepared = prepare(self.config, self.task, self.callbacks, fresh, amend)
             prepared = replace(prepared, job=replace(prepared.job, profile=profile))
             return run(prepared, launcher_for(prepared.job.plan.config.cluster, verbose), console)
 
 
 def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
     folder, job = prepared.folder, prepared.job
-    if prepared.already_finished and not prepared.problems:
+    for surprise in prepared.surprises:
+        logger.warning("%s", surprise)
+    if prepared.already_finished and not prepared.damage:
         refuse_if_held(folder)
         logger.info("This run is already finished. Loosen what ended it, under `stop`, to go on.")
         catch_up(job, read_run(folder))
@@ -69,14 +82,15 @@ def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console)
     lease = Lease(folder, on_stop=lambda: interrupts.ask("distsess stop"))
     job = replace(prepared.job, session=lease.session)
 
-    def show(event: Event) -> None:
-        if isinstance(event, Started):
-            lease.set_waiting(False)
-        console.show(event)
+    def show(news: Event | Lost) -> None:
+        if isinstance(news, Started | Lost):
+            lease.set_waiting(isinstance(news, Lost))
+        if isinstance(news, Event):
+            console.show(news)
 
     with interrupts.from_signals():
         try:
-            _begin(prepared, lease)
+            _begin(prepared, lease, console)
             launcher.run(job, show, interrupts)
         except Exception as error:
             launcher.close()
@@ -93,21 +107,24 @@ def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console)
         lease.release()
 
 
-def _begin(prepared: Prepared, lease: Lease) -> None:
+def _begin(prepared: Prepared, lease: Lease, console: Console) -> None:
     """Marks the run as running. From then on, snapshots with no manifest can only mean damage."""
     folder, manifest, commits = prepared.folder, prepared.manifest, list_commits(prepared.folder)
     if prepared.fresh and (place := set_aside(folder, lease.attempt)):
         logger.info("The old run is now in %s", place)
     elif commits != prepared.commits:
         last = recover(folder)
-        if not last or last.manifest.run_id != manifest.run_id:
+        if not last or last.manifest.run_id != manifest.run_id or prepared.amendment:
             raise InputError(f"run_dir: another command just used {folder.display()}; try again")
-        manifest = last.manifest
-    for problem in prepared.problems:
-        logger.warning("Falling back to an older commit: %s", problem)
-    for loss in prepared.losses:
-        logger.warning("%s", loss)
+        manifest = without_secrets(last.manifest)
+    for warning in prepared.damage:
+        logger.warning("%s", warning)
     if not manifest.snapshots:
         mention_surprises(prepared.job.plan)
     stamp = Stamp(lease.attempt.number, commits[0].commit if manifest.snapshots else 0)
+    if amendment := prepared.amendment:
+        name, line = stamp.history, encode_event(amendment)
+        note = StoredFile(name, folder.publish(name, lambda path: path.write_bytes(line)))
+        manifest = replace(manifest, history=[*manifest.history, note])
+        console.show(amendment)
     folder.write(stamp.manifest, encode_manifest(replace(manifest, status="running", reason=None)))

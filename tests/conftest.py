@@ -4,6 +4,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.s3 import Proxy, Server
+
 # Set before any test imports Ray, MLflow or an S3 client, and inherited by every subprocess.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -30,3 +32,18 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["DISTSESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A real S3 server."""
+    server = Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def proxy(server):
+    yield (proxy := Proxy(server))
+    proxy.close()

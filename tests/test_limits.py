@@ -31,7 +31,7 @@ REFUSED = [
     ("cluster.workers.1: expected less", ["cluster.workers=[1, 1e9]"]),
     ("batch.loader_workers: expected less", ["batch.loader_workers=100000"]),
     ("batch.size: expected less", [f"batch.size={10**400}"]),
-    ("cluster.timeout: expected at most", ["cluster.timeout=1e14 seconds"]),
+    ("cluster: timeout: expected at most", ["cluster.timeout=1e14 seconds", "cluster.workers=2"]),
     ("checkpoint.every: expected at least", ["checkpoint.every=1e-320 seconds"]),
     ("stop.max_time: expected less", ["stop.max_time=999999999999999.9 seconds"]),
     ("stop.max_epochs: expected less", [f"stop.max_epochs={MOST + 1}"]),

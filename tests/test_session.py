@@ -231,6 +231,7 @@ def test_a_wrong_measure_is_explained(tmp_path, measured, message):
         ({"validation": {"statistic": "medain"}}, "did you mean 'median'"),
         ({"validation": {"confidence": 0.9, "batch_size": 50}}, "several batches"),
         ({"cluster": {"workers": 2}, "callbacks": [(x for x in ()).send]}, "picklable"),
+        ({"cluster": {"workers": 99_999}}, "memory cannot hold more than"),
     ],
 )
 def test_bad_input_writes_nothing(tmp_path, changes, message):

@@ -72,9 +72,17 @@ def surface():
     return sorted([*python_names(), *commands(), *config_keys(), *json_fields()])
 
 
+def lines():
+    """A function that has gained arguments keeps its earlier line too."""
+    now = surface()
+    earlier = [line for line in LISTED.read_text().splitlines() if line.endswith(")")]
+    kept = (line for line in earlier if any(new.startswith(f"{line[:-1]}, ") for new in now))
+    return sorted({*now, *kept})
+
+
 def test_the_public_surface_is_the_listed_one():
-    assert surface() == LISTED.read_text().splitlines()
+    assert lines() == LISTED.read_text().splitlines()
 
 
 if __name__ == "__main__":
-    LISTED.write_text("".join(f"{line}\n" for line in surface()))
+    LISTED.write_text("".join(f"{line}\n" for line in lines()))

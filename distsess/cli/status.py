@@ -31,7 +31,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
 
 
 def _lines(record: "RunRecord") -> list[str]:
-    from distsess.control.events import RolledBack, Skipped, Validated
+    from distsess.control.events import Amended, RolledBack, Skipped, Validated
     from distsess.tracking.console_lines import conclusion, describe
 
     result, at, validation = (
@@ -42,7 +42,7 @@ def _lines(record: "RunRecord") -> list[str]:
     decisions = [
         event
         for event in record.history()
-        if isinstance(event, Validated | RolledBack)
+        if isinstance(event, Validated | RolledBack | Amended)
         or (isinstance(event, Skipped) and not event.known)
     ]
     lines = [f"({len(decisions) - _LATEST} earlier decisions)"] * (len(decisions) > _LATEST)

@@ -30,6 +30,9 @@ def train(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Set an old run aside and start again.")
     ] = False,
+    amend: Annotated[
+        bool, typer.Option("--amend", help="Go on from the last commit under a changed recipe.")
+    ] = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Write a torch profiler trace to the run folder.")
     ] = False,
@@ -43,13 +46,13 @@ def train(
 
             settings = Config.from_yaml(config, overrides or ())
             if dry_run:
-                _print_plan(settings, fresh, as_json)
+                _print_plan(settings, fresh, amend, as_json)
                 return
             with _printing_failure(settings.run_dir) if as_json else nullcontext(), results_only():
                 from distsess.session import TrainingSession
 
                 session = TrainingSession(settings)
-                result = session.train(fresh=fresh, profile=profile, verbose=verbose)
+                result = session.train(fresh=fresh, profile=profile, verbose=verbose, amend=amend)
     except Abandoned as why:
         print("Left without saving. The last commit is whole.", file=sys.stderr)
         _leave(INTERRUPTED if isinstance(why, GivenUp) else 128 + signal.SIGINT)
@@ -97,13 +100,13 @@ def _printing_failure(run_dir: str) -> Iterator[None]:
         raise
 
 
-def _print_plan(config: "Config", fresh: bool, as_json: bool) -> None:
+def _print_plan(config: "Config", fresh: bool, amend: bool, as_json: bool) -> None:
     import yaml
 
     from distsess.planning.rehearse import rehearse
 
     with results_only():
-        plan = dict(rehearse(config, fresh))
+        plan = dict(rehearse(config, fresh, amend))
     if as_json:
         print_json(plan)
     else:

@@ -59,6 +59,8 @@ class Snapshot:
 @dataclass(frozen=True)
 class Restore:
     key: int
+    amended: bool = False
+    """The recipe has changed since, so the stored optimiser may not be the present one."""
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import to_jsonable_python
 
 from distsess.control.batch_sizes import BatchSize, Schedule, as_schedule, checked_size
 from distsess.control.config_text import MAX_BYTES, check_size, merged, parse_yaml, with_override
-from distsess.control.durations import DataPeriod, Duration, Period, Timeout, WallTime
+from distsess.control.durations import DataPeriod, Duration, Period, WallTime
 from distsess.control.sections import Count, Fraction, Natural, NonNegative, Positive, Section
 from distsess.errors import InputError
 from distsess.redaction import redact, redact_tree
@@ -24,10 +31,31 @@ MAX_THREADS = 1024
 MAX_NAME = 500  # MLflow's limit for an experiment
 _LONGEST_FILE_NAME, _LONGEST_PATH, _LONGEST_S3_KEY = 255, 4096, 1024
 _ROOM_FOR_A_RUNS_FILES = 64
+_LONGEST_WAIT = 1e9  # timers count nanoseconds in 63 bits, and some wait a few times this long
 
 Workers = Annotated[Count, Field(le=MAX_WORKERS)]
 Name = Annotated[str, Field(max_length=MAX_NAME)]
 Address = Annotated[str, Field(max_length=2 * _LONGEST_PATH)]
+
+
+def _checked_folder(place: str) -> str:
+    if "\0" in place:
+        raise ValueError("a folder's name cannot hold a NUL character")
+    remote = "://" in place
+    path = redact(place).partition("?")[0].split("/", 3)[-1] if remote else place
+    longest = (_LONGEST_S3_KEY if remote else _LONGEST_PATH) - _ROOM_FOR_A_RUNS_FILES
+    if len(os.fsencode(path)) > longest:
+        raise ValueError(f"longer than the limit of {longest:,} bytes")
+    if not remote and max(map(len, os.fsencode(path).split(b"/"))) > _LONGEST_FILE_NAME:
+        raise ValueError(f"a name in it is longer than the limit of {_LONGEST_FILE_NAME} bytes")
+    return place
+
+
+def _path_as_text(place: Any) -> Any:
+    return str(place) if isinstance(place, Path) else place
+
+
+Folder = Annotated[Address, AfterValidator(_checked_folder), BeforeValidator(_path_as_text)]
 
 
 class Named(Section):
@@ -210,9 +238,11 @@ class ClusterConfig(Section):
     threads: Annotated[Count, Field(le=MAX_THREADS)] | Literal["auto"] = "auto"
     """Threads for each worker. `auto` shares out this machine's cores, or is 1 on a cluster."""
     max_restarts: Natural = 10
-    """How many lost workers or nodes to recover from in one `train`. Needs Ray workers."""
-    timeout: Timeout = Duration(600, "seconds")
-    """How long a Ray worker may be stuck before the attempt is ended and restarted."""
+    """How many lost or stuck workers or nodes to recover from in one `train`, which needs Ray
+    workers. Each worker may also restart its loader processes this often."""
+    timeout: WallTime = Duration(600, "seconds")
+    """How long a Ray worker may spend on one step, save or stage of start-up before it is ended
+    and restarted. Waiting for a cluster to find room does not count."""
     compression: Literal["fp16", "bf16"] | None = None
     """Send gradients at half precision."""
 
@@ -231,6 +261,12 @@ class ClusterConfig(Section):
             raise ValueError("expected [min, max] with min no larger than max")
         return workers
 
+    @model_validator(mode="after")
+    def _can_be_waited_for(self) -> Self:
+        if self.timeout.amount > _LONGEST_WAIT and (self.most > 1 or self.address):
+            raise ValueError(f"timeout: expected at most the limit of {_LONGEST_WAIT:g} seconds")
+        return self
+
 
 class TrackingConfig(Section):
     enabled: bool = True
@@ -244,8 +280,15 @@ class TrackingConfig(Section):
     updates apart."""
 
 
+class Origin(Section):
+    run: Annotated[Folder, Field(min_length=1)]
+    """The other run's folder. `init_from: RUN` is short for this."""
+    strict: bool = True
+    """False takes the tensors that fit and lists the rest, as for a model with a new head."""
+
+
 class Config(Section):
-    run_dir: Annotated[Address, Field(min_length=1)]
+    run_dir: Annotated[Folder, Field(min_length=1)]
     """A folder or an `s3://` URI that holds the run's whole state."""
     seed: Natural | Literal["random"] = 1
     """Decides initial weights, data order and dropout. `random` draws one and records it."""
@@ -255,8 +298,9 @@ class Config(Section):
     """Cast the model and its inputs, or with `bf16` use autocast. Null leaves them as they are."""
     compile: bool = False
     """Run the training step through `torch.compile`."""
-    init_from: Address | None = None
-    """Start from another run's candidate: its weights and the task's fitted assets."""
+    init_from: Folder | Origin | None = None
+    """Start from another run's candidate, or its newest state if it has none: its weights and the
+    task's fitted assets."""
     task: Named | None = None
     """`name` is a built-in task or `module:Class`; every other key is an argument of the task."""
     callbacks: list[Named] = Field(default_factory=list)
@@ -289,6 +333,12 @@ class Config(Section):
         check_size(data, f"{path} with its overrides" if overrides else str(path))
         return cls(**{str(key): value for key, value in data.items()})
 
+    @property
+    def origin(self) -> Origin | None:
+        """`init_from`, however it was written."""
+        given = self.init_from or None
+        return Origin(run=given) if isinstance(given, str) else given
+
     def given(self) -> dict[str, Any]:
         """Only the keys that were set, as `Config(**...)` takes them."""
         return dict(_given(self))
@@ -300,18 +350,6 @@ class Config(Section):
         """Every key as JSON, with no secrets: what snapshots, manifests and MLflow hold."""
         return dict(redact_tree(to_jsonable_python(_given(self, True), fallback=_name_of)))
 
-    @field_validator("run_dir", "init_from", mode="before")
-    @classmethod
-    def _accept_a_path(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("run_dir", "init_from")
-    @classmethod
-    def _can_be_a_folder(cls, place: str | None) -> str | None:
-        if place:
-            _check_folder_name(place)
-        return place
-
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.reproducible and self.cluster.compression:
@@ -320,18 +358,6 @@ class Config(Section):
                 "be used with reproducible"
             )
         return self
-
-
-def _check_folder_name(place: str) -> None:
-    if "\0" in place:
-        raise ValueError("a folder's name cannot hold a NUL character")
-    remote = "://" in place
-    path = redact(place).partition("?")[0].split("/", 3)[-1] if remote else place
-    longest = (_LONGEST_S3_KEY if remote else _LONGEST_PATH) - _ROOM_FOR_A_RUNS_FILES
-    if len(os.fsencode(path)) > longest:
-        raise ValueError(f"longer than the limit of {longest:,} bytes")
-    if not remote and max(map(len, os.fsencode(path).split(b"/"))) > _LONGEST_FILE_NAME:
-        raise ValueError(f"a name in it is longer than the limit of {_LONGEST_FILE_NAME} bytes")
 
 
 def _given(value: Any, defaults: bool = False) -> Any:

@@ -81,6 +81,8 @@ class Coordinator:
             raise RunError(f"At epoch {at.epoch}, update {at.update}, {RUINED}")
         if reason and (untrained := self._skipper.untrained()):
             raise RunError(untrained)
+        if state.candidate and (split := judge.split_to_reread()):
+            return self._on(state.candidate.key, self._evaluate(split))
         if judge.needs_centre():
             return self._on(state.current, Snapshot(state.current))
         if split := judge.split_to_read():
@@ -170,7 +172,7 @@ class Coordinator:
 
     def _on(self, key: int, command: Command) -> Command:
         """`command`, once the replicas hold the weights with this key."""
-        return command if self._loaded == key else Restore(key)
+        return command if self._loaded == key else Restore(key, key <= self.state.amended_at)
 
     def _commit(self, commit: Commit) -> Command:
         current = self.state.current
@@ -261,6 +263,8 @@ class Coordinator:
         if self._evaluate(command.split).batches:
             return []
         batches = self._passes.pop((self._loaded, command.split))
+        if self._judge.split_to_reread():
+            return self._judge.reread(command.split, batches)
         if self._judge.split_to_read():
             return self._judge.read(command.split, batches)
         self.state.test = self.reporter.metrics(added(batch.sums for batch in batches))

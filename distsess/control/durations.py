@@ -18,7 +18,6 @@ _UNITS: dict[str, tuple[Unit, int]] = {
     "day": ("seconds", 86400),
 }
 _LIMIT = 1e15  # below it, a whole number is exact both as a float and as text
-_LONGEST_WAIT = 1e9  # timers count nanoseconds in 63 bits, and some wait a few times this long
 _FORM = re.compile(rf"(\d+(?:_\d+)*(?:\.\d+)?(?:e[-+]?\d+)?)\s*({'|'.join(_UNITS)})s?")
 
 
@@ -94,13 +93,6 @@ def _in_time(duration: Duration) -> Duration:
     return duration
 
 
-def _can_be_waited(duration: Duration) -> Duration:
-    if duration.amount > _LONGEST_WAIT:
-        raise ValueError(f"expected at most the limit of {_LONGEST_WAIT:g} seconds")
-    return duration
-
-
 Period = Annotated[Duration, AfterValidator(positive)]
 DataPeriod = Annotated[Period, AfterValidator(in_data)]
 WallTime = Annotated[Period, AfterValidator(_in_time)]
-Timeout = Annotated[WallTime, AfterValidator(_can_be_waited)]

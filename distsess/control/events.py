@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from distsess.control.result import Result, SkipCause, Spent
 
@@ -94,6 +94,14 @@ class Skipped(Event):
     """Those at fault, by their index in the training set. Empty if none could be singled out."""
     known: bool
     """They were named before, so the update was not run."""
+
+
+@dataclass(frozen=True)
+class Amended(Event):
+    """The recipe changed here. This is in the history only: it happens before workers start."""
+
+    changes: dict[str, list[Any]]
+    """The old and the new value of each key."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from distsess.control.stoppers import out_of_patience
 from distsess.control.sums import added
 from distsess.control.timeline import Progress
 from distsess.control.windows import next_window, window_index
-from distsess.errors import RunError
+from distsess.errors import InputError, RunError
 
 
 class Judge:
@@ -56,18 +56,48 @@ class Judge:
 
     def read(self, split: str, batches: list[Step]) -> list[Event]:
         window, criterion, summarize = self._window, self._criterion, self._reporter.metrics
-        metrics = summarize(added(batch.sums for batch in batches))
+        metrics = summarize(sums := added(batch.sums for batch in batches))
         at_centre = window.centre if self._state.progress.updates == window.middle else None
         if at_centre:
             at_centre.metrics[split] = metrics
         if split != self._config.split:
             return []
         if not math.isfinite(reading := criterion.reading(metrics)):
+            if not sums["loss"].count and not self._state.candidate:
+                raise InputError(
+                    f"validation.metric: nothing in the {split} data counts towards the "
+                    f"{self._config.metric}. Check its labels, and pass --amend."
+                )
             return self.diverged(f"the {split} {self._config.metric} is {reading}")
         window.readings.append(reading)
-        if at_centre and self._config.confidence:
-            at_centre.batch_values = [criterion.reading(summarize(b.sums)) for b in batches]
+        if at_centre:
+            at_centre.batch_values = self._batch_values(batches)
         return []
+
+    def split_to_reread(self) -> str | None:
+        """What the candidate must be evaluated on, once an amendment has voided its value."""
+        best = self._state.candidate
+        if not (best and best.value is None and self._plan.validates):
+            return None
+        needs_train = self._config.require_train and "train" not in best.metrics
+        return "train" if needs_train else self._config.split
+
+    def reread(self, split: str, batches: list[Step]) -> list[Event]:
+        best, summarize = self._state.candidate, self._reporter.metrics
+        assert best
+        best.metrics[split] = summarize(added(batch.sums for batch in batches))
+        if split == self._config.split:
+            if not math.isfinite(reading := self._criterion.reading(best.metrics[split])):
+                raise RunError(
+                    f"Under the amended recipe, the candidate's {split} {self._config.metric} is "
+                    f"{reading}. Mend the data, and pass --amend."
+                )
+            best.value, best.batch_values = reading, self._batch_values(batches)
+        return []
+
+    def _batch_values(self, batches: list[Step]) -> list[float]:
+        paired = batches if self._config.confidence else []
+        return [self._criterion.reading(self._reporter.metrics(batch.sums)) for batch in paired]
 
     def close_here(self) -> None:
         """Judges the present weights by one reading, for a run that ends without notice."""

@@ -96,6 +96,8 @@ class State:
     faults: Faults = field(default_factory=Faults)
     peaks: Peaks = field(default_factory=Peaks)
     stop_request: str | None = None
+    amended_at: int = 0
+    """Weights with this key or a lower one were reached under an earlier recipe."""
 
     validations: list[Validation] = field(default_factory=list)
     rollbacks: list[Rollback] = field(default_factory=list)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from distsess.control.config import BatchConfig, ClusterConfig
+from distsess.control.config import BatchConfig
 from distsess.control.order import Order
 from distsess.control.timeline import Progress, Timeline
 from distsess.engine.cut import count_parts, cut, share
@@ -128,7 +128,7 @@ class TrainingBatches:
         timeline: Timeline,
         config: BatchConfig,
         pin: bool,
-        max_restarts: int = ClusterConfig().max_restarts,
+        max_restarts: int,
     ) -> None:
         self._reader, self._timeline = reader, timeline
         self._processes, self._pin = config.loader_workers, pin

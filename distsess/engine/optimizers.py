@@ -34,6 +34,15 @@ def check_optimizer(config: OptimizerConfig) -> None:
     build_optimizer(config, [torch.nn.Parameter(torch.zeros(1, 1))])
 
 
+def state_keys(config: OptimizerConfig, dimensions: int) -> set[str]:
+    """What this optimiser keeps for a parameter, found by stepping a tiny one."""
+    parameter = torch.nn.Parameter(torch.ones([2] * dimensions))
+    parameter.grad = torch.ones_like(parameter)
+    optimizer = build_optimizer(config, [parameter])
+    optimizer.step()
+    return set(optimizer.state[parameter])
+
+
 def build_optimizer(
     config: OptimizerConfig, parameters: Sequence[torch.nn.Parameter]
 ) -> torch.optim.Optimizer:

@@ -68,7 +68,11 @@ class Replica:
 
         self._training = reader("train", "train")
         self._batches = TrainingBatches(
-            self._training, plan.training, config.batch, pin=device.type == "cuda"
+            self._training,
+            plan.training,
+            config.batch,
+            device.type == "cuda",
+            config.cluster.max_restarts,
         )
         self._evaluation = {split: reader(split, "evaluate") for split in datasets}
 
@@ -141,9 +145,9 @@ class Replica:
         state = {"model": self.model.state_dict(), "optimizer": self.stepper.state_dict()}
         return self._capturer.capture(state)
 
-    def restore(self, weights: Weights) -> None:
+    def restore(self, weights: Weights, amended: bool = False) -> None:
         load_model(self.model, weights)
-        self.stepper.load_state_dict(unpacked(weights, "optimizer"))
+        self.stepper.load_state_dict(unpacked(weights, "optimizer"), amended)
 
     def close(self) -> None:
         self._batches.close()

@@ -1,6 +1,9 @@
 """From a summed gradient to new weights: mean, clipping, penalties and the optimiser's step."""
 
+import copy
+import logging
 import math
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from distsess.control.config import OptimizerConfig
 from distsess.engine.guard import Guard
-from distsess.engine.optimizers import build_optimizer
+from distsess.engine.optimizers import build_optimizer, state_keys
 from distsess.engine.task import Task
 from distsess.errors import InputError
 
@@ -17,12 +20,16 @@ _HOW_TO_RUN = ("params", "param_names", "lr", "fused", "foreach", "capturable")
 
 class Stepper:
     def __init__(self, task: Task, model: torch.nn.Module, config: OptimizerConfig) -> None:
-        self._config = config
+        self._task, self._model, self._config = task, model, config
         self._names: dict[Any, str] = {p: name for name, p in model.named_parameters()}
+        self._build()
+
+    def _build(self) -> None:
         trainable = [parameter for parameter in self._names if parameter.requires_grad]
         if not trainable:
             raise InputError("the task's model has no parameter to train")
-        self._optimizer: Any = task.optimizer(model) or build_optimizer(config, trainable)
+        own = self._task.optimizer(self._model)
+        self._optimizer: Any = own or build_optimizer(self._config, trainable)
         self._groups: list[dict[str, Any]] = self._optimizer.param_groups
         self._parameters: list[Tensor] = [p for group in self._groups for p in group["params"]]
         if not all(parameter in self._names for parameter in self._parameters):
@@ -33,6 +40,8 @@ class Stepper:
         fused = getattr(self._optimizer, "_step_supports_amp_scaling", False)
         self._kernel_scales = fused and all(p.dtype == torch.float32 for p in self._parameters)
         self._has_stepped = False
+        # Tells what an amendment has changed from what the task's optimiser changes by itself.
+        self._as_built = own and {"kind": type(own).__name__, "groups": self._options()}
 
     @torch.no_grad()
     def step(
@@ -86,14 +95,26 @@ class Stepper:
         state = self._optimizer.state
         return {
             "state": {self._names[p]: state[p] for p in self._parameters if state.get(p)},
-            "groups": [
-                {key: value for key, value in group.items() if key not in _HOW_TO_RUN}
-                for group in self._groups
-            ],
+            "groups": self._options(),
+            "as_built": self._as_built,
         }
 
-    def load_state_dict(self, stored: dict[str, Any]) -> None:
+    def _options(self) -> list[dict[str, Any]]:
+        return [
+            {key: copy.deepcopy(value) for key, value in group.items() if key not in _HOW_TO_RUN}
+            for group in self._groups
+        ]
+
+    def load_state_dict(self, stored: dict[str, Any], amended: bool = False) -> None:
         """torch's own would alias the snapshot and cast every tensor to its parameter's type."""
+        if amended:
+            self._build()
+            if not self._can_take(stored):
+                logging.getLogger("distsess").info(
+                    "The amended optimiser keeps other state than the stored one, so it starts anew"
+                )
+                return
+            stored = stored | {"groups": self._unamended_options(stored)}
         self._optimizer.state.clear()
         self._has_stepped = False
         for group, options in zip(self._groups, stored["groups"], strict=True):
@@ -103,6 +124,24 @@ class Stepper:
                 for key, value in stored["state"].get(self._names[parameter], {}).items():
                     on_host = key in ("step", "mu_product") and not counts_on_device
                     self._optimizer.state[parameter][key] = _copy_for(parameter, value, on_host)
+
+    def _can_take(self, stored: dict[str, Any]) -> bool:
+        if self._as_built:
+            kind = (stored.get("as_built") or self._as_built)["kind"]  # format 1 does not say
+            return kind == self._as_built["kind"] and len(stored["groups"]) == len(self._groups)
+        needed, states = cache(partial(state_keys, self._config)), stored["state"]
+        kept = [(p, states[self._names[p]]) for p in self._parameters if self._names[p] in states]
+        return bool(kept) and all(state.keys() == needed(p.ndim) for p, state in kept)
+
+    def _unamended_options(self, stored: dict[str, Any]) -> list[dict[str, Any]]:
+        """The configured optimiser has none: its options follow from the recipe."""
+        if not self._as_built:
+            return [{} for _ in self._groups]
+        before = (stored.get("as_built") or stored)["groups"]
+        return [
+            {key: value for key, value in last.items() if repr(old.get(key)) == repr(new.get(key))}
+            for last, old, new in zip(stored["groups"], before, self._options(), strict=True)
+        ]
 
 
 def _copy_for(parameter: Tensor, value: Any, on_host: bool) -> Any:

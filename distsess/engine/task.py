@@ -58,6 +58,9 @@ class Task(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Runs once before workers start: download data and fit `assets`. Not run on load."""
 
+    def _fit_new_outputs(self) -> None:  # noqa: B027
+        """For a new head: replaces whatever in another run's assets describes the old one."""
+
     def files(self) -> Sequence[str]:
         """The input files. A resume compares these by content, so they may move but not change."""
         return ()

@@ -1,7 +1,7 @@
 """Copies torch state to host arrays and back, with no pickle."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -39,16 +39,32 @@ def unpacked(weights: Weights, part: str) -> Any:
     return _decode(weights.structure[part], weights.arrays)
 
 
-def load_model(model: torch.nn.Module, weights: Weights) -> None:
-    stored = unpacked(weights, "model")
+def load_model(model: torch.nn.Module, weights: Weights, without: Collection[str] = ()) -> None:
+    """The model keeps its own values under the names in `without`."""
+    stored = {name: v for name, v in unpacked(weights, "model").items() if name not in without}
     state = model.state_dict()
     version_numbers = getattr(state, "_metadata", None)
-    state = type(state)(stored)
+    state = type(state)(stored | {name: state[name] for name in without if name in state})
     state._metadata = version_numbers  # type: ignore[attr-defined]
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         raise InputError(f"the task's model does not fit the stored weights. {error}") from None
+
+
+def misfits(model: torch.nn.Module, weights: Weights, cast: bool = True) -> dict[str, str]:
+    """Why each entry that cannot be loaded cannot. With `cast`, another type can."""
+    stored, own = unpacked(weights, "model"), model.state_dict()
+    found = {name: "not in the model" for name in stored if name not in own}
+    for name, new in own.items():
+        if name not in stored:
+            found[name] = "not stored"
+        elif isinstance(old := stored[name], torch.Tensor) and isinstance(new, torch.Tensor):
+            if old.shape != new.shape and new.numel():  # an empty one is sized as it loads
+                found[name] = f"stored as {tuple(old.shape)}, now {tuple(new.shape)}"
+            elif old.dtype != new.dtype and not cast:
+                found[name] = f"stored as {old.dtype}, now {new.dtype}"
+    return found
 
 
 def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:

@@ -50,6 +50,7 @@ def deliver(message: Any, show: Callable[[Any], None]) -> bool:
             logger.log(level, "%s", text)
         case Lost(why):
             logger.warning("Lost a worker (%s). Restarting from the last commit.", why)
+            show(message)
         case Ended(error):
             if error:
                 raise error

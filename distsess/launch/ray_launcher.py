@@ -18,6 +18,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import distsess
 from distsess.control.config import ClusterConfig
 from distsess.control.events import Event, Started
@@ -37,6 +39,7 @@ CONNECT_SECONDS = 30
 EMBEDDED_START_SECONDS = 150
 """What Ray's own processes may take to start on a busy machine, whatever the timeout."""
 _SECONDS_BETWEEN_REMINDERS = 45
+_LEAST_BYTES_A_WORKER = 100_000_000  # importing torch alone takes more
 
 
 class RayLauncher:
@@ -50,6 +53,11 @@ class RayLauncher:
         pack(job)
         if not cluster.address:
             gpus = local_gpus(cluster.device)
+            if cluster.most > (fit := psutil.virtual_memory().total // _LEAST_BYTES_A_WORKER):
+                raise InputError(
+                    f"cluster.workers: this machine's memory cannot hold more than {fit}, "
+                    f"whatever the model (got {cluster.most:,})"
+                )
             if cluster.most > (room := gpus or local_cores()):
                 kind = "GPUs" if gpus else "cores"
                 logger.warning("%d workers will share %d %s.", cluster.most, room, kind)

@@ -18,7 +18,7 @@ from distsess.engine.devices import torch_settings
 from distsess.engine.group import Group, is_lost_peer
 from distsess.engine.replica import Replica
 from distsess.engine.task import Dataset
-from distsess.engine.weights import load_model
+from distsess.engine.weights import load_model, misfits
 from distsess.errors import InputError, one_line, suggestion
 from distsess.launch.job import Job
 from distsess.launch.mirroring import open_mirror
@@ -27,7 +27,7 @@ from distsess.leader import Host, Leader
 from distsess.store.folder import Folder
 from distsess.store.history import HISTORY_TABLE
 from distsess.store.lease import Attempt, prove_access
-from distsess.store.record import candidate_file, result_of
+from distsess.store.record import result_of, starting_point
 from distsess.store.recovery import recover
 from distsess.store.snapshot import read_snapshot
 from distsess.store.writer import Writer
@@ -114,13 +114,30 @@ def _question_metric(plan: Plan, event: Event) -> None:
 
 
 def _take_initial_weights(job: Job, replica: Replica, at_start: bool | None) -> None:
-    source, group = job.plan.config.init_from, replica.group
-    if source and group.broadcast(at_start):
-        weights = None
-        if group.rank == 0:
-            with candidate_file(source) as (_, path):
-                weights = read_snapshot(path, parts=("model",)).weights
-        load_model(replica.model, group.broadcast_weights(weights))
+    origin, group = job.plan.config.origin, replica.group
+    if not (origin and group.broadcast(at_start)):
+        return
+    weights = None
+    if group.rank == 0:
+        with starting_point(origin.run) as (_, path):
+            weights = read_snapshot(path, parts=("model",)).weights
+    weights = group.broadcast_weights(weights)
+    left_out = misfits(replica.model, weights)
+    listed = "".join(f"\n  {name}: {why}" for name, why in left_out.items())
+    if origin.strict:
+        try:
+            load_model(replica.model, weights)  # a module may adapt what looks like a misfit
+        except InputError as error:
+            raise InputError(
+                f"init_from: the task's model does not fit the stored weights:{listed or error}\n"
+                f"To take those that fit, set init_from: {{run: {origin.run}, strict: false}}."
+            ) from None
+        return
+    if replica.model.state_dict().keys() <= left_out.keys():
+        raise InputError(f"init_from: no stored tensor fits the task's model:{listed}")
+    if left_out and group.rank == 0:
+        logger.warning("init_from: took every tensor but these:%s", listed)
+    load_model(replica.model, weights, without=left_out)
 
 
 def _own_datasets(job: Job) -> Mapping[str, Dataset]:

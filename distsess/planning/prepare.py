@@ -1,7 +1,9 @@
 """From a configuration to a job that workers can run. Nothing here writes to the run folder."""
 
+import copy
 import inspect
 import json
+import logging
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from distsess import files
 from distsess.control.callbacks import Callbacks
 from distsess.control.config import Config, Named
 from distsess.control.criterion import STATISTICS, Statistic
-from distsess.control.events import Callback
+from distsess.control.events import Amended, Callback
 from distsess.control.plan import Plan
 from distsess.control.state import State
 from distsess.control.stoppers import finish_reason
@@ -22,14 +24,17 @@ from distsess.engine.task import Task
 from distsess.errors import InputError, suggestion
 from distsess.launch.job import Job
 from distsess.planning import checks, resolve
-from distsess.planning.recipe import recipe_of, refuse_changes
+from distsess.planning.amendment import amend
+from distsess.planning.budgets import default_budget_warnings, zero_rate_warnings
+from distsess.planning.recipe import differences, recipe_of, without_secrets
 from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
 from distsess.store.manifest import Manifest, Stamp, list_commits
-from distsess.store.record import candidate_file
+from distsess.store.record import starting_point
 from distsess.store.recovery import recover, verified
 from distsess.store.snapshot import read_snapshot
 from distsess.tasks.registry import build_task, call_with, describe_built_in, import_object
+from distsess.tracking.console_lines import listed_changes
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,12 @@ class Prepared:
     fresh: bool
     commits: list[Stamp]
     """Those that the folder held when it was read."""
-    problems: list[str]
-    losses: list[str]
+    damage: list[str]
+    surprises: list[str]
+    """Both are warnings."""
     manifest: Manifest
     """What the run goes on from: the last commit, or an empty one that is not written yet."""
+    amendment: Amended | None = None
 
     @property
     def already_finished(self) -> bool:
@@ -53,7 +60,11 @@ class Prepared:
 
 
 def prepare(
-    config: Config, task: Task | None, callbacks: Sequence[Callback], fresh: bool
+    config: Config,
+    task: Task | None,
+    callbacks: Sequence[Callback],
+    fresh: bool,
+    amending: bool = False,
 ) -> Prepared:
     config = resolve.with_environment(config)
     task, config = _task_of(config, task)
@@ -63,7 +74,11 @@ def prepare(
     folder = Folder(config.run_dir, patient=True)
     folder.hasty.check_usable()
     fresh = fresh or not config.checkpoint.restore or bool(unfinished_move(folder))
-    if config.init_from == config.run_dir:
+    if fresh and amending:
+        raise InputError(
+            "--amend goes on with a run that --fresh or checkpoint.restore: false would set aside"
+        )
+    if config.origin and config.origin.run == config.run_dir:
         raise InputError("init_from: name another run than run_dir")
     commits = list_commits(folder)
     last = None if fresh else recover(folder)
@@ -86,16 +101,29 @@ def prepare(
     Callbacks(callbacks, plan.config.tracking.every).state_dict()  # checks cadences and state
 
     recipe = recipe_of(plan, task, initial)
-    if begun:
-        refuse_changes(recipe, begun, folder.display())
+    job = Job(plan, task, callbacks, statistic, recipe, datasets=datasets)
+    amendment = None
     if last and (begun or last.manifest.recipe == recipe):
-        manifest = last.manifest
+        manifest = without_secrets(last.manifest)
     else:
         recorded = plan.config.recorded()
         manifest = Manifest(uuid.uuid4().hex, "running", None, recorded, recipe, State())
-    job = Job(plan, task, callbacks, statistic, recipe, datasets=datasets)
-    problems, losses = (last.problems, last.losses) if last else ([], [])
-    return Prepared(job, folder, fresh, commits, problems, losses, manifest)
+    if changes := begun and differences(recipe, begun):
+        if not amending:
+            raise InputError(
+                f"{folder.display()} holds a run with another recipe:{listed_changes(changes)}\n"
+                "Put these back, pass --amend to go on with them, or pass --fresh to set the old "
+                "run aside."
+            )
+        manifest, amendment = amend(manifest, changes, job, folder)
+    damage = [f"Falling back to an older commit: {each}" for each in last.problems] if last else []
+    damage += last.losses if last else []
+    own_optimizer = type(task).optimizer is not Task.optimizer
+    surprises = [
+        *default_budget_warnings(plan, manifest.state, config.stop.model_fields_set),
+        *zero_rate_warnings(plan, manifest.state, own_optimizer),
+    ]
+    return Prepared(job, folder, fresh, commits, damage, surprises, manifest, amendment)
 
 
 def _task_of(config: Config, task: Task | None) -> tuple[Task, Config]:
@@ -112,23 +140,30 @@ def _task_of(config: Config, task: Task | None) -> tuple[Task, Config]:
 def _fit_assets(task: Task, config: Config, folder: Folder, begun: Manifest | None) -> str | None:
     """Prepares the task. Returns the hash of the weights that the run starts from, if any."""
     stored: dict[str, Any] = {}
-    initial = None
+    initial, origin = None, config.origin
     if begun:
         with verified(folder, begun.snapshots["current"].files[0]) as path:
             stored = read_snapshot(path, parts=()).assets
         # The other run is not needed again, and may be gone.
-        initial = config.init_from and (begun.recipe.get("init_from") or config.init_from)
-    elif config.init_from:
-        with candidate_file(config.init_from) as (record, path):
+        initial = (begun.recipe.get("init_from") or origin.run) if origin else None
+    elif origin:
+        with starting_point(origin.run) as (initial, path):
             stored = read_snapshot(path, parts=()).assets
-        initial = record.manifest.snapshots["candidate"].weights_sha256
-    task.assets = dict(stored)
+    task.assets = copy.deepcopy(stored)
     seed_generators("prepare", task.seed)
     task.prepare()
+    if new_head := origin and not origin.strict and not begun:
+        task._fit_new_outputs()
     try:
-        task.assets = json.loads(json.dumps(task.assets)) | stored
+        fitted = json.loads(json.dumps(task.assets))
     except (TypeError, ValueError) as error:
         raise InputError(f"the task's assets must be JSON, such as lists: {error}") from None
+    task.assets = stored | fitted if new_head else fitted | stored
+    if refitted := [name for name, value in stored.items() if task.assets[name] != value]:
+        logging.getLogger("distsess").warning(
+            "init_from: these assets were fitted again, and differ from the other run's: %s",
+            ", ".join(refitted),
+        )
     return initial
 
 

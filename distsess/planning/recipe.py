@@ -13,7 +13,6 @@ from distsess.control.config import Config
 from distsess.control.config_text import flattened
 from distsess.control.plan import Plan
 from distsess.engine.task import Task
-from distsess.errors import InputError
 from distsess.redaction import HIDDEN, SHORTEST_VARIABLE, is_secret, redact_dotted, redact_tree
 from distsess.store.manifest import Manifest
 from distsess.tasks.registry import BUILT_IN
@@ -64,18 +63,6 @@ def differences(recipe: Mapping[str, Any], stored: Manifest) -> dict[str, tuple[
         if not _alike(old.get(key), new.get(key), key.split("."))
         and not (unvalidated and key.startswith("validation."))
     }
-
-
-def refuse_changes(recipe: Mapping[str, Any], stored: Manifest, run_dir: str) -> None:
-    changes = [
-        f"\n  {key}: {json.dumps(old)} -> {json.dumps(new)}"
-        for key, (old, new) in differences(recipe, stored).items()
-    ]
-    if changes:
-        raise InputError(
-            f"{run_dir} holds a run with another recipe:{''.join(changes)}\nPut these back, "
-            "choose another run_dir, or pass --fresh to set the old run aside."
-        )
 
 
 def without_secrets(stored: Manifest) -> Manifest:

@@ -23,6 +23,7 @@ from distsess.launch.job import Job
 from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import prepare
 from distsess.tracking.console import Console
+from distsess.tracking.console_lines import listed_changes
 
 
 class FirstWindow(TypedDict):
@@ -40,9 +41,14 @@ class Rehearsal(TypedDict):
     config: dict[str, Any]
 
 
-def rehearse(config: Config, fresh: bool) -> Rehearsal:
+def rehearse(config: Config, fresh: bool, amend: bool = False) -> Rehearsal:
     with Console():
-        prepared = prepare(config, None, (), fresh)
+        prepared = prepare(config, None, (), fresh, amend)
+        for warning in (*prepared.damage, *prepared.surprises):
+            logging.getLogger("distsess").warning("%s", warning)
+        if amendment := prepared.amendment:
+            changes = listed_changes(amendment.changes)
+            logging.getLogger("distsess").info("This would amend the recipe:%s", changes)
         job, plan = prepared.job, prepared.job.plan
         mention_surprises(plan)
         with closing(launcher_for(plan.config.cluster)) as launcher:

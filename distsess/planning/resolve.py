@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from distsess import files
-from distsess.control.config import Config
+from distsess.control.config import Config, Origin
 from distsess.control.config_text import flattened, merged
 from distsess.control.goals import KNOWN_GOALS
 from distsess.control.plan import Plan
@@ -24,10 +24,11 @@ def with_environment(config: Config) -> Config:
     beside = Path.cwd() if files.is_remote(run_dir) else Path(run_dir).parent
     database = str(beside / "mlflow.db").replace("%", "%25").replace("?", "%3F")
     uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    origin = config.origin and files.absolute(config.origin.run)
     return config.updated(
         {
             "run_dir": run_dir,
-            "init_from": config.init_from and files.absolute(config.init_from),
+            "init_from": {"run": origin} if isinstance(config.init_from, Origin) else origin,
             "cluster": {"address": config.cluster.address or os.environ.get("RAY_ADDRESS") or None},
             "tracking": {"uri": uri or f"sqlite:///{database}"},
         }

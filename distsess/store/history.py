@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 
 from distsess.control.events import (
+    Amended,
     EpochEnded,
     Event,
     RolledBack,
@@ -15,7 +16,7 @@ from distsess.control.events import (
 from distsess.control.result import Spent
 
 HISTORY_TABLE = "history.csv"
-RECORDED = (Started, Trained, Validated, RolledBack, Skipped, EpochEnded)
+RECORDED = (Started, Trained, Validated, RolledBack, Skipped, Amended, EpochEnded)
 
 
 def encode_event(event: Event) -> bytes:

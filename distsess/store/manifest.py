@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from distsess.control.config import MAX_NAME
 from distsess.control.result import RunState
 from distsess.control.state import State
 from distsess.errors import InputError, RunError
@@ -72,6 +73,10 @@ class Stamp:
     def manifest(self) -> str:
         return f"commits/{self}.json"
 
+    @property
+    def history(self) -> str:
+        return f"history/{self}.jsonl"
+
     @staticmethod
     def of(name: str) -> "Stamp | None":
         match = _STAMP.match(name)
@@ -114,6 +119,8 @@ def read_manifest(folder: Folder, stamp: Stamp) -> Manifest:
 
 def _upgrade_format_1(body: dict[str, Any]) -> None:
     """Gives keys that it did not have their defaults, so that they do not look changed."""
+    tracking = body["config"]["tracking"]
+    tracking["experiment"] = tracking["experiment"][:MAX_NAME]  # MLflow refused a longer one
     body["config"]["stop"]["max_skips"] = 10
     body["config"]["optimizer"]["skip_spikes"] = body["recipe"]["optimizer.skip_spikes"] = False
 

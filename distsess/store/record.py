@@ -83,6 +83,20 @@ def candidate_file(run: str | Folder) -> Iterator[tuple[RunRecord, Path]]:
         yield record, path
 
 
+@contextmanager
+def starting_point(run: str) -> Iterator[tuple[str, Path]]:
+    """For `init_from`: the hash and the file of the candidate, or else of the newest state."""
+    record = read_run(run, verify=("candidate",))
+    if (role := "candidate") not in record.manifest.snapshots:
+        record = read_run(run, verify=(role := "current",))
+    for problem in record.problems:
+        logging.getLogger("distsess").warning("init_from: using an older commit: %s", problem)
+    if not (snapshot := record.manifest.snapshots.get(role)):
+        raise InputError(f"init_from: {record.folder.display()} has committed no update yet")
+    with verified(record.folder, snapshot.files[0]) as path:
+        yield snapshot.weights_sha256, path
+
+
 def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str | None) -> Result:
     state, candidate, tracking = manifest.state, None, None
     if best := state.candidate:

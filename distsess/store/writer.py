@@ -98,7 +98,7 @@ class Writer:
         manifest = replace(
             manifest,
             snapshots={role: stored[key] for role, key in manifest.state.snapshots.items()},
-            history=[self._publish(f"history/{stamp}.jsonl", lambda to: to.write_bytes(history))],
+            history=[self._publish(stamp.history, lambda to: to.write_bytes(history))],
         )
         self._attempt.check()
         self._folder.write(stamp.manifest, encode_manifest(manifest))

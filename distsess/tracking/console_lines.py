@@ -1,11 +1,14 @@
 """The words for each event and for a result."""
 
+import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from distsess.control.events import (
+    Amended,
     EpochEnded,
     Event,
     RolledBack,
@@ -75,6 +78,8 @@ def describe(event: Event) -> str | None:
         case Skipped():
             on = f" on training {listed_samples(event.samples)}" if event.samples else ""
             return f"Skipped {at}: the loss or gradient {_SKIP_CAUSES[event.cause]}{on}"
+        case Amended():
+            return f"Amended the recipe at {at}:{listed_changes(event.changes)}"
         case EpochEnded():
             return (
                 f"Epoch {event.epoch} done at {clock(event.spent.seconds)}: {listed(event.metrics)}"
@@ -112,6 +117,13 @@ def conclusion(result: Result) -> list[str]:
 
 def listed(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+
+
+def listed_changes(changes: Mapping[str, Sequence[Any]]) -> str:
+    pairs = changes.items()
+    return "".join(
+        f"\n  {key}: {json.dumps(old)} -> {json.dumps(new)}" for key, (old, new) in pairs
+    )
 
 
 def counted(number: int, noun: str) -> str:

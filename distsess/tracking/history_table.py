@@ -2,9 +2,11 @@
 
 import csv
 import io
+import json
 from collections.abc import Sequence
 
 from distsess.control.events import (
+    Amended,
     EpochEnded,
     Event,
     RolledBack,
@@ -67,6 +69,8 @@ def _details(event: Event) -> Row:
         case Skipped():
             samples = " ".join(map(str, event.samples))
             return {"event": "skip", "cause": event.cause, "samples_at_fault": samples}
+        case Amended():
+            return {"event": "amendment", "changes": json.dumps(event.changes, ensure_ascii=False)}
         case EpochEnded():
             metrics = {f"train/{name}": value for name, value in event.metrics.items()}
             return {"event": "epoch", **metrics}

@@ -1,5 +1,6 @@
 import json
 import math
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -9,6 +10,7 @@ import pytest
 from distsess.cli import demo
 from distsess.control.config import Config
 from distsess.errors import InputError
+from tests.support.s3 import THROTTLE, Cut, Delay, Refuse
 
 
 @pytest.fixture
@@ -48,18 +50,42 @@ def test_a_file_in_the_way_is_explained(tmp_path):
         demo.demo(tmp_path / "demo")
 
 
-@pytest.mark.cluster
-def test_the_demo_beats_word_frequencies_and_rolls_back(tmp_path):
-    def distsess(*arguments):
-        command = [sys.executable, "-m", "distsess", *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done
+def distsess(folder, *arguments):
+    command = [sys.executable, "-m", "distsess", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
 
-    assert "2 workers" in distsess("demo").stderr
-    result = json.loads(distsess("status", "demo/run", "--json").stdout)
-    assert result["state"] == "finished"
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    assert "2 workers" in distsess(folder, "demo").stderr
+    return folder, json.loads(distsess(folder, "status", "demo/run", "--json").stdout)
+
+
+@pytest.mark.cluster
+def test_the_demo_beats_word_frequencies_and_rolls_back(undisturbed):
+    folder, result = undisturbed
+    assert (result["state"], result["skipped"]) == ("finished", [])
     assert result["rollbacks"]
-    counts = Counter((tmp_path / "demo/train.txt").read_text(encoding="utf-8").split())
+    counts = Counter((folder / "demo/train.txt").read_text(encoding="utf-8").split())
     shares = [count / counts.total() for count in counts.values()]
     assert result["test"]["loss"] < 0.8 * -sum(share * math.log(share) for share in shares)
+
+
+@pytest.mark.cluster
+def test_a_faulty_s3_and_skip_spikes_change_no_bit_of_the_demo(undisturbed, proxy):
+    def fault(request):
+        way = draw.choice(ways) if draw.random() < 0.2 else None
+        dealt[way] += 1
+        return way
+
+    (folder, expected), draw, dealt = undisturbed, random.Random(1), Counter()
+    ways = [Refuse(), THROTTLE, Cut("request"), Cut("answer"), Cut("end"), Delay(0.3)]
+    proxy.fault = fault
+    changes = [f"run_dir={proxy.uri('bucket/demo')}", "optimizer.skip_spikes=true"]
+    result = json.loads(distsess(folder, "train", "demo/config.yaml", *changes, "--json").stdout)
+    for key in ("state", "weights_sha256", "validations", "rollbacks", "skipped", "test"):
+        assert result[key] == expected[key]
+    assert min(dealt[way] for way in ways) >= 5

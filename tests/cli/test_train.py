@@ -46,6 +46,15 @@ def test_train_status_and_evaluate_agree(cli, tmp_path):
     assert "Nothing to stop" in cli("stop", "run")[1]
 
 
+def test_an_amendment_can_be_rehearsed_made_and_seen(cli, tmp_path):
+    cli("train", config := write_config(tmp_path), "stop.max_updates=2")
+    changed = (config, "stop.max_updates=4", "optimizer.lr=0.1")
+    assert "pass --amend" in cli("train", *changed, status=2)[1]
+    assert "would amend" in cli("train", *changed, "--amend", "--dry-run")[1]
+    assert cli("train", *changed, "--amend", "--json")[0]["learning_rate"] == 0.1
+    assert "optimizer.lr: 0.2 -> 0.1" in cli("status", "run")[0]
+
+
 def test_status_and_help_import_nothing_heavy(cli, tmp_path):
     cli("train", write_config(tmp_path), "stop.max_epochs=1")
     for arguments in (["status", "run"], ["--help"]):

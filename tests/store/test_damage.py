@@ -7,6 +7,7 @@ import distsess as ds
 from distsess.store.folder import Folder
 from distsess.store.manifest import list_commits, read_manifest
 from distsess.store.record import read_run
+from distsess.store.tracking_note import TrackingNote, is_copy, write_tracking
 from tests.support.toy import Toy, contents, essence, rows, train
 
 STEADY = {"validation": {"patience": None}, "checkpoint": {"every": "5 updates"}}
@@ -123,6 +124,16 @@ def test_files_outside_the_commits_do_not_matter(tmp_path, runs, name):
     run = shutil.copytree(runs[0], tmp_path / "run")
     truncate(run / name)
     assert essence(train(run, stop={"max_epochs": 3}, **STEADY)) == essence(runs[1])
+
+
+def test_a_folder_is_a_copy_only_while_its_original_holds_the_run(tmp_path):
+    original = Folder(str(tmp_path / "a"))
+    write_tracking(original, note := TrackingNote("id", "uri", place=original.place))
+    (tmp_path / "link").symlink_to("a")
+    copy = Folder(str(shutil.copytree(tmp_path / "a", tmp_path / "b")))
+    assert is_copy(copy, note) and not is_copy(Folder(str(tmp_path / "link")), note)
+    shutil.rmtree(tmp_path / "a")
+    assert not is_copy(copy, note)
 
 
 def test_a_copy_without_the_attempts_still_moves_forward(tmp_path, runs):

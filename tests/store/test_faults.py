@@ -58,7 +58,8 @@ def cut_power_at(monkeypatch, number):
         (files, "sync"),
     ):
         guard(owner, name)
-    monkeypatch.setattr(Path, "unlink", lambda *_, **__: None)
+    unlink = Path.unlink
+    monkeypatch.setattr(Path, "unlink", lambda *a, **k: None if done else unlink(*a, **k))
     return done
 
 
@@ -148,6 +149,20 @@ def test_a_full_disk_keeps_the_last_commit(tmp_path, small_disk, room):
     assert recover(Folder(str(small_disk / "run"))).manifest.state.spent.updates >= 12
     (small_disk / "filler").unlink()
     assert essence(train(small_disk / "run")) == essence(train(tmp_path / "unbroken"))
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root on Linux")
+def test_a_full_cache_disk_is_named_and_left_as_it_was(tmp_path, small_disk, monkeypatch):
+    (tmp_path / "text.txt").write_text("a b c d e f g h\n" * 150_000)
+    task = {"name": "language_model", "train": str(tmp_path / "text.txt")}
+    task["model"] = {"embedding": 2, "hidden": 2}
+    session = ds.TrainingSession(settings(tmp_path / "run", task=task, stop={"max_updates": 1}))
+    monkeypatch.setenv("DISTSESS_CACHE", str(small_disk))
+    with pytest.raises(ds.InputError, match=r"No space left on device.*set DISTSESS_CACHE"):
+        session.train()
+    assert shutil.disk_usage(small_disk).used < 100_000
+    monkeypatch.setenv("DISTSESS_CACHE", str(tmp_path / "cache"))
+    assert session.train().state == "finished"
 
 
 def test_a_second_writer_is_refused(tmp_path):

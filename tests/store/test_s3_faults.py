@@ -22,7 +22,10 @@ from tests.support.s3 import THROTTLE, Cut, Delay, Refuse
 from tests.support.toy import Toy, essence, settings
 
 pytestmark = pytest.mark.cluster
-SHORT = {"validation": {"every": "2 updates", "readings": 1, "patience": None}, "checkpoint": {"every": None}}
+SHORT = {
+    "validation": {"every": "2 updates", "readings": 1, "patience": None},
+    "checkpoint": {"every": None},
+}
 KINDS = [
     "ListObjects",
     "HeadObject",

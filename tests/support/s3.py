@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from pyarrow import fs
-
 from tests.support.outside import program
 
 SECRET = "s3cr3t-s3cr3t"
@@ -40,6 +38,8 @@ class Server:
         return uri(path, self.port)
 
     def start(self):
+        from pyarrow import fs  # every test session loads this module
+
         environment = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": SECRET}
         quiet = subprocess.DEVNULL
         self.process = subprocess.Popen(self.command, env=environment, stdout=quiet, stderr=quiet)

@@ -1,5 +1,6 @@
 """The mirror against the default store, SQLite."""
 
+import copy
 import subprocess
 import sys
 
@@ -80,6 +81,21 @@ def test_a_resume_replays_steps_and_changes_parameters(mirrored):
     changed = {key: value for key, value in run.data.tags.items() if key.startswith("changed.")}
     assert changed == {"changed.stop.max_updates": "40"}
     assert run.data.params["task.odd key_0_"].startswith("ééé")
+
+
+def test_of_two_copies_that_go_on_together_one_gives_way(mirrored):
+    history = [started(), trained(10)]
+    assert mirrored.start(history).close(PATIENCE)
+    twin = copy.deepcopy(mirrored)
+    first = mirrored.start([started(10)], history)
+    wait_until(lambda: mirrored.run.data.tags["distsess.sender"] == mirrored.senders[-1])
+    second = twin.start([started(10), trained(20, loss=2.0), finished()], history)
+    assert second.close(PATIENCE)
+    first(trained(20, loss=1.0))
+    first(finished())
+    assert first.close(PATIENCE)
+    runs = [mirrored.client.get_run(each.remembered[-1][0]) for each in (mirrored, twin)]
+    assert [run.data.metrics["train/loss"] for run in runs] == [1.0, 2.0]
 
 
 def test_a_failed_attachment_and_a_deleted_run_only_warn(mirrored, caplog):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 
@@ -97,6 +98,30 @@ def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     model, x = pyfunc.load_model(f"runs:/{run.info.run_id}/model"), torch.randn(5, 4)
     assert torch.from_numpy(model.predict(x.numpy())).equal(ds.load(config["run_dir"], Line())(x))
+
+
+def test_a_copy_that_parts_from_its_original_gets_a_run_of_its_own(tmp_path, server_port):
+    def send(name, updates, callbacks=()):
+        config = settings(tmp_path / name, uri=uri) | {"stop": {"max_updates": updates}}
+        note = tmp_path / name / "tracking.json"
+        wait_until(lambda: train(config, callbacks) and json.loads(note.read_text())["complete"])
+        record = read_run(config["run_dir"])
+        trained = [event for event in record.history() if isinstance(event, ds.Trained)]
+        run = client.get_run(record.result.tracking.run_id)
+        losses = [(event.spent.updates, event.metrics["loss"]) for event in trained]
+        assert series_of(client, run)["train/loss"] == losses
+        return run.info.run_id
+
+    def timid(event):
+        return ds.Anneal(0.01) if isinstance(event, ds.Started) else None
+
+    client = MlflowClient(uri := f"http://127.0.0.1:{server_port}")
+    original = send("a", 4)
+    shutil.copytree(tmp_path / "a", tmp_path / "copy")
+    shutil.move(tmp_path / "a", tmp_path / "moved")
+    assert send("moved", 8) == original
+    assert send("copy", 12, [timid]) != original
+    assert len(runs_of(client, tmp_path)) == 2
 
 
 def test_a_failing_server_changes_no_weight(tmp_path, server_port, relay, unbroken):

@@ -34,6 +34,15 @@ class Schema(Section):
         targets = self.targets if with_targets else []
         return [t.encode(chunk) for t in targets] + [each.encode(chunk) for _, each in self.inputs]
 
+    def keeping(self, old: "Schema") -> "Schema":
+        """With `old`'s encoding of each input that reads the same columns, to suit its weights."""
+        known = {(group, *(e.name for e in each.encoders)): each for group, each in old.inputs}
+        inputs = [
+            (group, known.get((group, *(e.name for e in each.encoders)), each))
+            for group, each in self.inputs
+        ]
+        return self.model_copy(update={"inputs": inputs})
+
     def _check_that_none_has_moved(self, chunk: Chunk) -> None:
         """Only targets at the end can be left out without moving another column."""
         differing = set(map(folded, chunk.streams.keys() ^ set(self.numbered)))

@@ -56,6 +56,12 @@ class Tabular(Task):
         # A resumed run must compare new readings with old ones on the same scale.
         self._unknown_as_zero = self.schema.unknown_as_zero
 
+    def _fit_new_outputs(self) -> None:
+        chunks = _chunks(self.options.sources["train"], self._side("train"))
+        fitted = fit_schema(chunks, self.options).keeping(self.schema)
+        self.assets["schema"] = fitted.model_dump(mode="json")
+        self._unknown_as_zero = False
+
     def defaults(self) -> Mapping[str, Any]:
         train, (target, *others) = self.options.sources["train"], self.schema.targets
         metric = "loss" if others else "accuracy" if isinstance(target, Classes) else "rmse"

@@ -1,0 +1,73 @@
+"""`--amend`: the last commit, made ready to go on under a changed recipe."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from distsess.control.events import Amended
+from distsess.engine.measurer import Measurer
+from distsess.engine.weights import misfits
+from distsess.errors import InputError
+from distsess.launch.job import Job
+from distsess.store.folder import Folder
+from distsess.store.manifest import Manifest
+from distsess.store.recovery import verified
+from distsess.store.snapshot import read_snapshot
+
+Changes = Mapping[str, tuple[Any, Any]]
+_LEAVE_READINGS_COMPARABLE = ("optimizer.", "batch.", "cluster.", "reproducible", "init_from")
+
+
+def amend(
+    manifest: Manifest, changes: Changes, job: Job, folder: Folder
+) -> tuple[Manifest, Amended]:
+    """The manifest to go on from, and the event for the history."""
+    if changes.get("init_from", (None, None))[1]:
+        raise InputError(
+            "init_from: a run that has begun cannot take other weights. Choose another run_dir."
+        )
+    state = copy.deepcopy(manifest.state)
+    state.forget_faults()
+    state.amended_at, state.misses = state.spent.updates, 0
+    if not all(key.startswith("optimizer.") for key in changes):
+        state.window = None  # its place or its readings belong to the old recipe
+    if not all(key.startswith(_LEAVE_READINGS_COMPARABLE) for key in changes):
+        _check_fit(manifest, job, folder)
+        state.test = None
+        if best := state.candidate:  # it is read again before anything is compared with it
+            best.value, best.metrics, best.batch_values = None, {}, []
+    if job.task.assets and any(key.startswith("task.") for key in changes):
+        logging.getLogger("distsess").warning(
+            "--amend: the weights depend on what the task fitted at the run's start, so that stays "
+            "as it is, whatever its arguments now say: %s",
+            ", ".join(job.task.assets),
+        )
+    at, listed = state.progress, {key: list(pair) for key, pair in changes.items()}
+    manifest = replace(
+        manifest,
+        status="running",
+        # `stop` and `test` stay as they were, so that a change to them has its usual effect.
+        config=job.plan.config.recorded() | {key: manifest.config[key] for key in ("stop", "test")},
+        recipe=job.recipe,
+        state=state,
+        snapshots={role: manifest.snapshots[role] for role in state.snapshots},
+    )
+    return manifest, Amended(at.epoch, at.update, state.spent, state.learning_rate, listed)
+
+
+def _check_fit(manifest: Manifest, job: Job, folder: Folder) -> None:
+    config = job.plan.config.updated({"compile": False})
+    model = Measurer(job.task, config, job.plan.seed, torch.device("cpu")).model
+    with verified(folder, manifest.snapshots["current"].files[0]) as path:
+        found = misfits(model, read_snapshot(path, parts=("model",)).weights, cast=False)
+    if found:
+        listed = "".join(f"\n  {name}: {why}" for name, why in found.items())
+        raise InputError(
+            f"--amend: the stored weights do not fit the amended model:{listed}\nTo keep those "
+            f"that do, choose another run_dir and set init_from: {{run: {folder.display()}, "
+            "strict: false}."
+        )
