@@ -22,6 +22,7 @@ from distsess.data.source import Source
 from distsess.data.streams import (
     CHUNK_BYTES,
     CHUNK_VALUES,
+    LEAVE_OUT,
     MAX_DENSE_WIDTH,
     MAX_STREAMS,
     Chunk,
@@ -138,4 +139,4 @@ def _stream(part: Any, shown: str) -> Stream:
         except pa.ArrowException:
             pass
     problem = f"expected numbers on up to 3 axes or UTF-8 text on 1, not {part.ndim}-D {part.dtype}"
-    raise InputError(f"{shown}: {problem}; add it to `ignore`")
+    raise InputError(f"{shown}: {problem}; {LEAVE_OUT}")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distsess.data.streams import Chunk, Stream, first
+from distsess.data.streams import ANEW, LEAVE_OUT, Chunk, Stream, first
 
 NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _LARGEST = float(np.finfo(np.float32).max)
@@ -49,8 +49,9 @@ def numbers(chunk: Chunk, name: str) -> Stream:
         except pa.ArrowInvalid:
             bad = first(~matches(values.fill_null("0"), f"^{NUMBER}$")) or 0
             problem = (
-                f"expected a plain number, not {values[bad].as_py()[:40]!r}; mend it, add it to "
-                f"reader.missing, or set `types: {{{name}: category}}` or `ignore: [{name}]`"
+                f"expected a plain number, not {values[bad].as_py()[:40]!r}; mend it or add it to "
+                f"reader.missing. For the whole column, set `types: {{{name}: category}}`, "
+                f"{LEAVE_OUT} ({ANEW})"
             )
             raise chunk.fault(name, bad, problem) from None
     largest = abs(values).max(axis=1).toarray() if stream.is_sparse else np.abs(values)

@@ -15,6 +15,7 @@ from distsess.data.source import Source
 from distsess.data.streams import (
     CHUNK_BYTES,
     CHUNK_VALUES,
+    LEAVE_OUT,
     MAX_DENSE_WIDTH,
     MAX_STREAMS,
     Chunk,
@@ -102,14 +103,14 @@ def _stream(column: pa.Array, fault: Fault) -> Stream:
         try:
             return Stream(column.cast(pa.string()))
         except pa.ArrowException:
-            raise fault(0, f"cannot use the type {column.type}; add it to `ignore`") from None
+            raise fault(0, f"cannot use the type {column.type}; {LEAVE_OUT}") from None
     lengths = np.asarray(pc.list_value_length(column).fill_null(0))
     if (row := first(lengths == 0)) is not None:
         raise fault(row, "the list is empty or missing")
     starts = starts_of(lengths)
     inner = _stream(column.flatten(), lambda step, problem: fault(row_of(starts, step), problem))
     if inner.starts is not None:
-        raise fault(0, f"the type {column.type} is nested too deeply; add it to `ignore`")
+        raise fault(0, f"the type {column.type} is nested too deeply; {LEAVE_OUT}")
     if not _is_numeric(column.type.value_type):
         return Stream(inner.values, starts)
     if (row := first(lengths != lengths[0])) is not None:

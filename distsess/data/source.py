@@ -70,8 +70,8 @@ class Source(Reader):
         return self.model_validate(reader.model_dump() | self.model_dump())
 
     def lines(self) -> Iterator[str]:
-        advice = "save it as UTF-8, or set reader.encoding (such as cp1252) or reader.format"
-        return read_lines(self.path, self.encoding, advice)
+        keys = "reader.encoding (such as cp1252) or reader.format"
+        return read_lines(self.path, self.encoding, f"save it as {self.encoding}, or set {keys}")
 
     def dimension(self, stored: str) -> int | None:
         """The width that was given for the stream that the file calls `stored`."""

@@ -22,6 +22,10 @@ CHUNK_VALUES = 1_000_000
 CHUNK_BYTES = 64_000_000
 """The same bound where values are long, such as text. It counts them as they are once expanded."""
 
+LEAVE_OUT = "add it to `ignore` or take it out of `inputs`"
+ANEW = "with --fresh if the run has begun"
+"""A run keeps the columns and types that it fitted at its start, even under --amend."""
+
 Indices = NDArray[np.int64]
 Fault = Callable[[int, str], InputError]
 """The error for a problem with the row at some position."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from distsess.data.cells import in_order, labels, mostly_numbers, numbers
 from distsess.data.encoders import Categories, Encoder, Input, Numbers, Sparse, dense
-from distsess.data.streams import Chunk, Stream
+from distsess.data.streams import ANEW, LEAVE_OUT, Chunk, Stream
 from distsess.errors import InputError
 
 ColumnType = Literal["number", "category"]
@@ -68,7 +68,7 @@ class Counts:
         found, counts = stream.values.value_counts().flatten()
         self.counts.update(dict(zip(found.to_pylist(), counts.to_pylist(), strict=True)))
         if len(self.counts) > MAX_CATEGORIES:
-            problem = f"more than the limit of {MAX_CATEGORIES:,} categories; add it to `ignore`"
+            problem = f"more than the limit of {MAX_CATEGORIES:,} categories; {LEAVE_OUT}"
             raise InputError(f"{chunk.path}: {self.name}: {problem}")
         return stream
 
@@ -88,7 +88,7 @@ class Counts:
         if 2 * len(self.counts) > max(self.counts.total(), 40):
             log.warning(
                 "%s: most of its values differ, like ids, dates or free text, and they are read as "
-                "categories; add it to `ignore`, or turn it into numbers",
+                f"categories; {LEAVE_OUT}, or turn it into numbers ({ANEW})",
                 self.name,
             )
         return Categories(name=self.name, labels=self.labels(least), complete=least == 1)

@@ -52,7 +52,7 @@ def write_program(loaded: LoadedRun, path: Path) -> tuple[list[Tensors], list[Te
         cause = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
         raise InputError(
             f"{type(loaded.task).__name__}.predict cannot be traced from a batch's tensors "
-            f"({cause}); `distsess export --format safetensors` takes any model"
+            f"({cause}); `distsess export --format safetensors` needs no tracing"
         ) from error
     program.example_inputs = None  # they are the user's data, and would be pickled
     torch.export.save(program, path)

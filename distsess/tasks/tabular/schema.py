@@ -9,7 +9,7 @@ import numpy as np
 from distsess.control.sections import Section
 from distsess.data.cells import in_order, labels, numbers
 from distsess.data.encoders import Input
-from distsess.data.streams import Chunk, Stream, folded
+from distsess.data.streams import ANEW, Chunk, Stream, folded
 from distsess.data.survey import MAX_CATEGORIES, ColumnType, Counts, Moments, Survey, fitted_input
 from distsess.errors import InputError
 from distsess.tasks.tabular.options import Loss, Options
@@ -129,7 +129,7 @@ class _TargetSurvey(Survey):
             return self._classes([str(index) for index in range(width)], loss)
         if self._whole and isinstance(found, Moments) and 2 * len(self._whole) <= found.rows:
             if len(self._whole) > 2:
-                advice = f"`types: {{{self.name}: number}}` makes it a regression"
+                advice = f"`types: {{{self.name}: number}}` makes it a regression ({ANEW})"
                 log.warning("%s: read as %d classes; %s", self.name, len(self._whole), advice)
             return self._classes(in_order(self._whole - {""}), loss)
         if loss == "cross_entropy":

@@ -12,7 +12,7 @@ from distsess.control.sums import Sum, Sums
 from distsess.data.formats import format_of, read_chunks
 from distsess.data.holdout import split_chunks
 from distsess.data.matrices import Matrices
-from distsess.data.source import Source
+from distsess.data.source import Reader, Source
 from distsess.data.streams import Chunk
 from distsess.engine.task import Task
 from distsess.errors import InputError
@@ -80,8 +80,12 @@ class Tabular(Task):
         source = Source(path=path).over(self.options.reader)
         try:
             return self._rows(source)
-        except InputError as error:  # if the inputs are at fault, this raises it again
-            return self._rows(source, unscorable=str(error))
+        except InputError as error:
+            unscorable = _for_given_file(error)
+        try:
+            return self._rows(source, unscorable=unscorable)
+        except InputError as error:  # the inputs are at fault, and not only the targets
+            raise InputError(_for_given_file(error)) from None
 
     def collate(self, samples: Batch) -> Batch:
         return samples
@@ -156,6 +160,16 @@ class Tabular(Task):
 
 def _chunks(source: Source, side: Side | None) -> Iterator[Chunk]:
     return split_chunks(read_chunks(source), *side) if side else read_chunks(source)
+
+
+def _for_given_file(error: InputError) -> str:
+    """The commands that take --data take no keys, so advice to set one needs more words."""
+    if not any(f" reader.{key}" in str(error) for key in Reader.model_fields):
+        return str(error)
+    return (
+        f"{error}\nA file given with --data is read with the run's task.reader. Save it to suit "
+        "that, or change the key with `distsess train --amend`, which also resumes training."
+    )
 
 
 def _hidden(text: str, inputs: int, outputs: int) -> list[Layer]:
