@@ -6,12 +6,23 @@ argument that is hidden is neither compared at a resume nor there when the task 
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
 HIDDEN = "***"
 SHORTEST_VARIABLE = 8  # hiding shorter values would garble ordinary words and numbers
+
+
+class _Name(IntEnum):
+    """What a name says about its value. The higher, the less say the value has."""
+
+    ORDINARY = 0
+    SOME_KEY = 1  # `text_key`, `acme_key`
+    AMBIGUOUS = 2  # `pooling_token`, `client_key`
+    CREDENTIAL = 3  # `wandb_token`, `auth`
+    PASSWORD = 4
 
 
 def _any_of(words: str) -> str:
@@ -20,24 +31,35 @@ def _any_of(words: str) -> str:
 
 # These patterns read a name as lower-case words joined by "_". The last word says what the value
 # is: `db_password` is a secret, and `password_file` is not.
-_GRANTS = _any_of(
-    """access account admin api app application auth authentication authorization bearer bot client
-    consumer decryption deploy encryption hmac jwt licen[cs]e master oauth priv private proxy
-    refresh root sas secret security service shared signing ssh ssl storage subscription tls
-    anthropic aws azure clearml cohere comet database databricks db discord dockerhub ftp gcp gemini
-    gh github gitlab google gpg groq hf hub hugging_?face kaggle mail minio mistral mlflow mongo
-    mysql neptune open_?ai pg postgres redis registry rsa sftp slack smtp stripe telegram vault
-    wandb"""
+_SURE_GRANTS = _any_of(
+    """access admin api auth authentication authorization bearer decryption deploy encryption hmac
+    jwt licen[cs]e oauth priv private refresh sas secret security signing ssh ssl tls
+    anthropic aws azure clearml cohere comet databricks discord dockerhub ftp gcp gemini
+    gh github gitlab google gpg groq hf hugging_?face kaggle minio mistral mlflow mongo
+    mysql neptune open_?ai pg postgres redis rsa sftp slack smtp stripe telegram vault wandb"""
 )
-_SECRET_NAME = re.compile(
+_GRANTS = _any_of(
+    f"""{_SURE_GRANTS} account app application bot client consumer database db hub mail master
+    proxy registry root service shared storage subscription"""
+)
+_QUALIFIERS = rf"""(?:_(?:{_GRANTS}|\d+|values?|str|string|b_64|base_64|json|pem|hash|header
+    |dev|prod|test|for_.+))*$"""
+_PASSWORD_NAME = re.compile(
     rf"""(?:pass_?(?:word|wd|phrase|code)s?|secrets?|credentials?
-      | (?:^|_)(?:pwd|creds|auth|authori[sz]ation|bearer|cookies?|jwt|webhook(?:_url)?
-        | {_GRANTS}_?(?:keys?|tokens?|pass|pw|pat) | (?:api|access|secret)_?key_?id
-        | session_?token | user_?pass)
-      | ^(?:token|pass) | ^(?:token|key)_{_GRANTS}
-    )(?:_(?:{_GRANTS}|\d+|values?|str|string|b_64|base_64|json|pem|hash|header|dev|prod|test|for_.+))*$
-    """,
+      | (?:^|_)(?:pwd|creds|(?:{_GRANTS}|user)_?pass|{_GRANTS}_?pw)){_QUALIFIERS}""",
     re.VERBOSE,
+)
+_CREDENTIAL_NAME = re.compile(
+    rf"""(?:(?:^|_)(?:auth|authori[sz]ation|bearer|cookies?|jwt|webhook(?:_url)?|session_?token
+        | {_SURE_GRANTS}_?(?:keys?|tokens?|pat) | (?:api|access|secret)_?key_?id)
+      | ^(?:token|pass) | ^key_{_SURE_GRANTS}){_QUALIFIERS}""",
+    re.VERBOSE,
+)
+_GRANT_NAME = re.compile(
+    rf"(?:(?:^|_){_GRANTS}_?(?:keys?|tokens?|pat)|^key_{_GRANTS}){_QUALIFIERS}", re.VERBOSE
+)
+_HIDES_EVEN_MARKUP = re.compile(
+    r"(?:.*_)?(?:(?:api|access|secret)_?key(?:_id)?|(?:auth|access|api|session|hf)_?token)|token"
 )
 _QUANTITY = re.compile(r"(?:^|_)(?:max|min|num|n|per)_")
 _PART_OF_A_TEXT = _any_of(
@@ -46,7 +68,13 @@ _PART_OF_A_TEXT = _any_of(
     special start stop suffix target trigger unk unknown video word"""
 )
 _SOME_TOKEN = re.compile(rf"(?!(?:.*_)?{_PART_OF_A_TEXT}_).*_token(?:_\d+)?")
-_MARKUP = re.compile(r"\s*(?:<.*>|\[.*\]|\W*|.{1,3})\s*", re.DOTALL)
+_MARKUP = re.compile(r"\s*(?:<.*>|\[.*\])\s*", re.DOTALL)
+_LARGEST_ORDINARY_NUMBER = 999_999  # a count, or a token's id
+_PART_OF_A_CREDENTIAL = re.compile(
+    r"""[a-zA-Z\d]{20} | (?=[a-zA-Z]{0,19}\d{1,19}[a-zA-Z])[a-zA-Z\d]{12} | [\da-f]{8}-[\da-f]{4}-
+      | (?=[\w-]{0,30}[a-z])(?=[\w-]{0,30}[A-Z])(?=[\w-]{0,30}\d)[\w-]{16}""",
+    re.VERBOSE | re.ASCII,
+)
 _SOME_KEY = re.compile(r"(?!(?:.*_)?(?:cache|hash|public|sort)_)(?:.*_)?keys?(?:_\d+)?")
 _RANDOM = re.compile(r"(?:[a-zA-Z]{1,8}[-_]){0,3}(?=[a-zA-Z]*\d)[a-zA-Z\d]{20}[\w+=-]*")
 _WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
@@ -59,7 +87,7 @@ _KEYED_BY_THE_USERS_COLUMNS = {
     "dimensions",
     "columns",
 }
-_PLAIN_NAME = re.compile(r"[A-Za-z_. -]{1,32}\d{0,3}")
+_PLAIN_NAME = re.compile(r"[A-Za-z_. -]{1,32}\d{0,3}|<.*>|\[.*\]")
 _LONGEST_NAME = 100
 
 # Passwords are often pasted with `/`, `?` or `#` unescaped. Digits before a slash are a port.
@@ -99,8 +127,8 @@ def redact_tree(value: Any, path: Sequence[str] = ()) -> Any:
     It keeps its shape, so that a task can be built from it.
     """
     if isinstance(value, Mapping):
-        if is_secret(path, value) and not all(_PLAIN_NAME.fullmatch(str(key)) for key in value):
-            return HIDDEN  # the keys may be the secrets
+        if _keys_may_be_secrets(path, value):
+            return HIDDEN
         labels = {"value": value.get("name", "value")}  # as in Kubernetes' lists of variables
         return {
             _recorded_key(key): redact_tree(item, [*path, str(labels.get(key, key))])
@@ -121,38 +149,91 @@ def redact_dotted(leaves: Mapping[str, Any]) -> dict[str, Any]:
     redacted = {}
     for key, value in leaves.items():
         path = _recorded_key(key).split(".")
-        depths = (at for at in range(1, len(path)) if is_secret(path[:at], {}))
-        if (at := next(depths, 0)) and not all(map(_PLAIN_NAME.fullmatch, path[at:])):
+        depths = (at for at in range(1, len(path)) if _keys_may_be_secrets(path[:at], path[at:]))
+        if at := next(depths, 0):
             redacted[".".join(path[:at])] = HIDDEN
         else:
             redacted[".".join(path)] = redact_tree(value, path)
     return redacted
 
 
+def hidden_keys(config_as_given: Mapping[str, Any]) -> list[str]:
+    """The dotted keys whose values the record hides whole, and a resume does not compare."""
+    return list(dict.fromkeys(_hidden_in(config_as_given, redact_tree(config_as_given), [])))
+
+
+def _hidden_in(given: Any, redacted: Any, path: list[str]) -> Iterator[str]:
+    if isinstance(redacted, dict):
+        for key, item in {_recorded_key(key): item for key, item in given.items()}.items():
+            yield from _hidden_in(item, redacted[key], [*path, str(key)])
+    elif isinstance(redacted, list):
+        for at, (item, shown) in enumerate(zip(given, redacted, strict=True)):
+            yield from _hidden_in(
+                item, shown, [*path, str(at)] if isinstance(shown, dict) else path
+            )
+    elif _is_placeholder(redacted) and not _is_placeholder(given):
+        yield ".".join(path)
+
+
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and value == HIDDEN
+
+
 def is_secret(path: Sequence[str], value: Any) -> bool:
-    """Whether `value` stands under a secret's name. `path` is the keys that lead to it."""
-    if isinstance(value, bool):
+    """Whether `value` is a secret, judged by itself and by the keys `path` that lead to it."""
+    kind = _kind_of(path, is_text=isinstance(value, str))
+    if kind is _Name.ORDINARY or isinstance(value, bool):
         return False
-    name = ""
-    for name, secret in map(_judged, ["", *path], path):
-        if secret and (isinstance(value, str) or not _QUANTITY.search(name)):
-            return True
-    # `acme_token` and `acme_key` could be either, so here the value decides.
-    texts = [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, str)]
-    if _SOME_TOKEN.fullmatch(name):
-        return any(text == HIDDEN or not _MARKUP.fullmatch(text) for text in texts)
-    if _SOME_KEY.fullmatch(name):
-        return any(text == HIDDEN or _RANDOM.fullmatch(text) for text in texts)
-    return False
+    if kind is _Name.PASSWORD or _is_placeholder(value):
+        return True
+    if isinstance(value, Mapping):
+        secret = [is_secret([*path, str(key)], item) for key, item in value.items()]
+        return _keys_may_be_secrets(path, value) or (bool(secret) and all(secret))
+    if isinstance(value, list | tuple):
+        return any(is_secret(path, item) for item in value)
+    if not isinstance(value, str):
+        small = isinstance(value, int) and abs(value) <= _LARGEST_ORDINARY_NUMBER
+        return kind is _Name.CREDENTIAL and not (small or isinstance(value, float | None))
+    if _MARKUP.fullmatch(value):
+        return kind is _Name.CREDENTIAL and bool(_HIDES_EVEN_MARKUP.fullmatch(_words(path[-1])))
+    if kind is _Name.SOME_KEY:
+        return bool(_RANDOM.fullmatch(value))
+    return kind is _Name.CREDENTIAL or _looks_like_a_credential(value)
+
+
+def _looks_like_a_credential(text: str) -> bool:
+    return len(text.split()) == 1 and bool(_PART_OF_A_CREDENTIAL.search(text))
+
+
+def _keys_may_be_secrets(path: Sequence[str], keys: Iterable[Any]) -> bool:
+    return _kind_of(path, is_text=False) >= _Name.CREDENTIAL and not all(
+        _PLAIN_NAME.fullmatch(str(key)) for key in keys
+    )
+
+
+def _kind_of(path: Sequence[str], is_text: bool = True) -> _Name:
+    """A name speaks for all that stands under it, unless it is as vague as `keys`."""
+    kinds = [
+        kind
+        for depth, (name, kind) in enumerate(map(_judged, ["", *path], path), start=1)
+        if (is_text or not _QUANTITY.search(name)) and (kind > _Name.SOME_KEY or depth == len(path))
+    ]
+    return max(kinds, default=_Name.ORDINARY)
 
 
 @lru_cache(maxsize=256)
-def _judged(parent: str, key: str) -> tuple[str, bool]:
-    """The words of `key`, and whether they name a secret."""
+def _judged(parent: str, key: str) -> tuple[str, _Name]:
+    """The words of `key`, and what they say."""
     name = "" if parent in _KEYED_BY_THE_USERS_COLUMNS else _words(key)
     if name in ("key", "keys", "tokens"):
         name = f"{_words(parent)}_{name}"
-    return name, bool(_SECRET_NAME.search(name))
+    if _PASSWORD_NAME.search(name):
+        return name, _Name.PASSWORD
+    if _CREDENTIAL_NAME.search(name):
+        return name, _Name.CREDENTIAL
+    if _GRANT_NAME.search(name) or _SOME_TOKEN.fullmatch(name):
+        return name, _Name.AMBIGUOUS
+    return name, _Name.SOME_KEY if _SOME_KEY.fullmatch(name) else _Name.ORDINARY
 
 
 def _words(key: str) -> str:
@@ -190,9 +271,12 @@ def _recorded_text(text: str) -> str:
 def _variables_in(text: str) -> Iterator[str]:
     if len(text) >= SHORTEST_VARIABLE:
         for name, value in os.environ.items():
-            found = len(value) >= SHORTEST_VARIABLE and value in text and is_secret([name], value)
+            if len(value) < SHORTEST_VARIABLE or value not in text:
+                continue
+            # A variable named ACME_TOKEN is hardly ever a model's argument.
+            secret = _kind_of([name]) >= _Name.AMBIGUOUS or is_secret([name], value)
             # PWD and GOOGLE_APPLICATION_CREDENTIALS hold paths.
-            if found and not (value.startswith("/") and os.path.exists(value)):  # noqa: PTH110
+            if secret and not (value.startswith("/") and os.path.exists(value)):  # noqa: PTH110
                 yield value
 
 
@@ -216,13 +300,15 @@ def _without_secret_query(word: re.Match[str]) -> str:
 
 
 def _without_secret_settings(text: str) -> str:
-    kept, done = [], 0
+    kept, done, read = [], 0, 0
     for setting in _SETTING.finditer(text):
         path = [next(filter(None, setting.groups()))]
-        if setting.start() < done or not is_secret(path, "some text"):
+        # Within a value that was read and kept, only a sure name is worth another reading.
+        least = _Name.CREDENTIAL if setting.start() < read else _Name.AMBIGUOUS
+        if setting.start() < done or _kind_of(path) < least:
             continue
         if found := _SET_TO.match(text, setting.end(), setting.end() + 10_000):
-            value = 2 if found[1] else 0
+            value, read = 2 if found[1] else 0, found.end()
             if found[value].lower() not in ("", "true", "false") and is_secret(path, found[value]):
                 kept.append(text[done : found.start(value)] + HIDDEN)
                 done = found.end(value)

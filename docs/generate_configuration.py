@@ -45,11 +45,12 @@ A secret is stored and shown as `***`. It is never compared at a resume, so it c
 
 | Hidden | Examples | Kept |
 |---|---|---|
-| anything but a flag under a secret's name, in any case and at any depth | `db_password`, \
-`apiKey`, `wandb_token`, `token`, `credentials`, `Authorization` | `eos_token`, `max_tokens`, \
-`sort_key`, `password_file`, a table's columns |
-| text under another `..._token`, and random text under another `..._key` | `acme_token: abcd` | \
-`think_token: <think>`, `text_key: body` |
+| anything but a flag under a password's name, in any case and at any depth | `db_password`, \
+`clientSecret`, `credentials` | `password_file`, a table's columns |
+| text, and integers of seven digits or more, under a credential's name | `apiKey`, \
+`wandb_token`, `token`, `Authorization` | `auth: 0.3`, `token: {{dim: 64}}`, `api_tokens: [<api>]` |
+| random-looking text under another `..._token` or `..._key` | `bot_token: 4f9Xk2LmQ8vT` | \
+`pooling_token: last`, `client_key: client_id`, `eos_token`, `sort_key` |
 | credentials inside text | `s3://ID:KEY@bucket`, `host=db password=...`, a signed URL's signature \
 and dates | the rest of the text |
 | the value of a secret variable, if it is too long to be there by chance | 16 characters, or 12 \

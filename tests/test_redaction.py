@@ -5,7 +5,7 @@ import pytest
 
 import distsess as ds
 from distsess.control.config_text import flattened
-from distsess.redaction import redact, redact_dotted, redact_tree
+from distsess.redaction import hidden_keys, redact, redact_dotted, redact_tree
 
 
 @pytest.mark.parametrize("password", ["pa#ss", "pa/ss", "pa?ss", "pa@ss", "pa:ss", "1234"])
@@ -27,7 +27,7 @@ SECRET_NAMES = """
     password PASSWORD passwd pwd pass passphrase db_password dbPassword DB-PASSWORD db.password
     PGPASSWORD db_pass password2 password_for_db secret client_secret clientSecret secrets
     secret_key SECRET_KEY_B64 api_key apiKey APIKey apikey X-Api-Key api_keys APIKeys api_key_openai
-    OPENAI_API_KEY openai_key wandb_key private_key privateKey ssh_key AccountKey license_key
+    OPENAI_API_KEY openai_key wandb_key private_key privateKey ssh_key license_key
     aws_secret_access_key aws_access_key_id token wandb_token github_token hfToken HUGGINGFACE_TOKEN
     accesstoken refresh_token sas_token api_tokens token_hf github_pat auth Authorization Cookie
     credentials creds credentials_json slack_webhook_url
@@ -48,12 +48,54 @@ def test_a_secrets_name_hides_any_value_at_any_depth(name):
         ("FAKE", "***"),
         (914141414, "***"),
         (["FAKE", "FAKE"], ["***", "***"]),
-        ({"user": "FAKE", "more": [1]}, {"user": "***", "more": ["***"]}),
+        ({"user": "FAKE", "more": [914141414]}, {"user": "***", "more": ["***"]}),
         ({"FAKE7FAKE": "alice"}, "***"),
     ]:
         assert redact_tree({"a": [{"b": {name: value}}]}) == {"a": [{"b": {name: hidden}}]}
         assert redact_dotted(flattened({"a": {name: value}})) == flattened({"a": {name: hidden}})
     assert redact(f"a=1 {name}=FAKE b=2") == f"a=1 {name}=*** b=2"
+
+
+AMBIGUOUS_NAMES = """
+    pooling_token lang_token acme_token bot_token proxy_tokens shared_keys client_key root_key
+    storage_key db_key master_key AccountKey hub_token
+"""
+
+
+@pytest.mark.parametrize("name", AMBIGUOUS_NAMES.split())
+def test_under_an_ambiguous_name_the_value_decides(name):
+    for value in ("last", "eng_Latn", "Assistant:", "<bot>", "client_id", "embedding1024", 3, 0.3):
+        for kept in ({name: value}, {name: [value]}, {name: {"a": value}}, f"{name}={value}"):
+            assert redact_tree(kept) == kept
+    for value in (
+        "FAKE01234FAKE",
+        "123456:FAK-EFA1234keFak-efa57K2e",
+        "fa4efa4e-0000-4000-8000-fa4efa4efa4e",
+        "FAKE/fake+FAKEfakeFAKEfakeFAKE==",
+    ):
+        assert redact_tree({name: value}) == {name: "***"}
+        assert redact(f"a=1;{name}={value};b=2") == f"a=1;{name}=***;b=2"
+
+
+def test_a_password_may_be_anything_and_so_may_the_text_of_a_plain_token(monkeypatch):
+    given = {"password": 7, "db_pass": 0.5, "token": "<a>", "hf_token": "[a]", "api_key": "a"}
+    assert redact_tree(given) == dict.fromkeys(given, "***")
+    monkeypatch.setenv("ACME_TOKEN", "fakeword")
+    assert redact("wrong: fakeword") == "wrong: ***"
+
+
+def test_the_keys_that_are_hidden_whole_are_listed():
+    task = {
+        "token": "FAKE",
+        "api_keys": ["FAKE", "FAKE"],
+        "credentials": {"user": "FAKE"},
+        "s3://id:FAKE@bucket": [{"table": "a", "password": 5}],
+        "dsn": "host=db password=FAKE",
+        "rule": "***",
+        "hf_token": None,
+    }
+    keys = ["token", "api_keys", "credentials.user", "s3://bucket.0.password"]
+    assert hidden_keys({"task": task}) == [f"task.{key}" for key in keys]
 
 
 @pytest.mark.parametrize("name", ORDINARY_NAMES.split())
@@ -67,6 +109,8 @@ def test_an_ordinary_argument_stays(name):
     [
         {"use_auth_token": True, "token": None, "password": "", "api_keys": []},
         {"think_token": "<think>", "turn_token": "[TURN]", "join_token": "@@", "null_token": 3},
+        {"token": {"dim": 64, "pad": "<pad>", "<unk>": 1}, "auth": 0.3, "pass_2": 0.3},
+        {"api_tokens": ["<api>", "</api>"], "private_tokens": 16, "token": 128009},
         {"max_api_tokens": 100, "loss_per_token": 0.5, "acme_key": "input_ids_of_the_2nd_turn"},
         {"reader": {"dimensions": {"password": 9}}, "inputs": {"auth": ["secret", "token"]}},
         {"train": {"data/secret": 0.5, "password.txt": 0.5}},
@@ -142,7 +186,9 @@ def test_a_variable_is_hidden_in_the_record_only_if_it_is_not_there_by_chance(
     assert redact("wrong: postgres") == "wrong: ***"
 
 
-@pytest.mark.parametrize("piece", ["://a:", "?key", "a", "a_", "token='", "a_key=", "x-", "--a "])
+@pytest.mark.parametrize(
+    "piece", ["://a:", "?key", "a", "a_", "token='", "a_key=", "a_token=", "x-", "--a "]
+)
 def test_long_text_takes_no_long_time(piece):
     began = time.process_time()
     redact_tree({piece * 20_000: piece * 20_000})

@@ -109,6 +109,8 @@ def test_secrets_that_an_old_run_holds_in_the_clear_are_not_compared_or_shown(tm
         ({"corpus": ["a/***/b/***"]}, {"corpus": ["a/postgres/b/postgres"]}),
         ({"token": None, "credentials": {}}, {"token": "***", "credentials": {"user": "***"}}),
         ({"sources": [{"table": "a", "api_key": "FAKE"}]}, {"sources": [{"table": "a"}]}),
+        ({"bot_token": "***", "auth": "***"}, {"bot_token": "plain", "auth": 0.3}),
+        ({"client_keys": ["FAKE01234FAKE"]}, {"client_keys": ["***", "***"]}),
         ({"api_keys": {"FAKE7FAKE": "alice"}}, {"api_keys": "***"}),
     ],
 )
@@ -124,6 +126,12 @@ def test_what_is_no_difference(old, new):
         ("eos_token", "end", "stop"),
         ("think_token", "<a>", "<b>"),
         ("max_tokens", 1, 2),
+        ("pooling_token", "last", "first"),
+        ("proxy_tokens", 3, 5),
+        ("client_key", "client_id", "user_id"),
+        ("auth", None, 0.3),
+        ("token.dim", 64, 32),
+        ("layers", [{"token": {"dim": 64}}], [{"token": {"dim": 32}}]),
         ("sort_key", "a", None),
         ("types.password", "number", "category"),
         ("sources", [{"table": "a", "token": "***"}], [{"table": "b", "token": "***"}]),
@@ -173,6 +181,6 @@ def test_a_job_takes_the_remedies_of_its_refusal(tmp_path):
         config = write_config(tmp_path, task={"name": LENIENT, **arguments})
         return invoke("manifest", config, "--image", "i", "--secret", "hub", refused=refused)
 
-    assert "task.answer_token: holds a secret" in manifest(refused=True, answer_token="Answer")
+    assert "task.token: holds a secret" in manifest(refused=True, token="Answer")
     shared = [1, 2]
     assert "Answer" in manifest(answer="Answer", hf_token=None, sizes=[shared, shared])
