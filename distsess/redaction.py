@@ -105,6 +105,8 @@ _SETTING = re.compile(
 _SET_TO = re.compile(
     r"""(["'])(.*?)(?<!\\)\1|\{[^{}]*\}|[^\s;"']+?(?=[,)}\]]*(?:[\s;"']|&\w+=|$))"""
 )
+_PATH_ALONE = re.compile(r"[^\s;?&\"']+")
+_DOWN_TO_A_FILE = re.compile(r"[^/]*/.*(?:\.[a-z][a-z\d]{0,7}|\*)")
 _SECRET_BY_ITS_FORM = re.compile(
     r"""(?<=\bBearer\ )(?=[a-zA-Z]*[\d_-]|\w{16})[\w.~+/=-]+
       | -----BEGIN\ [A-Z\ ]*PRIVATE\ KEY-----[^-]*(?:-----END\ [A-Z\ ]*-----)?
@@ -301,7 +303,10 @@ def _without_secret_query(word: re.Match[str]) -> str:
 
 def _without_secret_settings(text: str) -> str:
     kept, done, read = [], 0, 0
+    may_be_a_path = _PATH_ALONE.fullmatch(text)
     for setting in _SETTING.finditer(text):
+        if setting[2] and text.endswith("/", 0, setting.start()):
+            continue  # a folder, as in data/account_key=7/test.csv
         path = [next(filter(None, setting.groups()))]
         # Within a value that was read and kept, only a sure name is worth another reading.
         least = _Name.CREDENTIAL if setting.start() < read else _Name.AMBIGUOUS
@@ -309,7 +314,17 @@ def _without_secret_settings(text: str) -> str:
             continue
         if found := _SET_TO.match(text, setting.end(), setting.end() + 10_000):
             value, read = 2 if found[1] else 0, found.end()
+            if may_be_a_path and _is_rest_of_a_path(path, found[0]):
+                break
             if found[value].lower() not in ("", "true", "false") and is_secret(path, found[value]):
                 kept.append(text[done : found.start(value)] + HIDDEN)
                 done = found.end(value)
     return "".join(kept) + text[done:]
+
+
+def _is_rest_of_a_path(name: Sequence[str], value: str) -> bool:
+    """Whether `name=value` begins with a folder. Passwords and base64 hold slashes too."""
+    if "/" not in value or "://" in value or "," in value:
+        return False
+    plain = _kind_of(name) < _Name.PASSWORD and not _looks_like_a_credential(value)
+    return plain or bool(_DOWN_TO_A_FILE.fullmatch(value))

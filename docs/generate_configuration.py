@@ -52,7 +52,7 @@ A secret is stored and shown as `***`. It is never compared at a resume, so it c
 | random-looking text under another `..._token` or `..._key` | `bot_token: 4f9Xk2LmQ8vT` | \
 `pooling_token: last`, `client_key: client_id`, `eos_token`, `sort_key` |
 | credentials inside text | `s3://ID:KEY@bucket`, `host=db password=...`, a signed URL's signature \
-and dates | the rest of the text |
+and dates | the rest of the text, and folders such as `data/token=a/` |
 | the value of a secret variable, if it is too long to be there by chance | 16 characters, or 12 \
 of mixed kinds | `postgres-docs`, when a password is `postgres` |
 

@@ -157,12 +157,25 @@ def test_a_secret_is_cut_out_of_its_surroundings(template):
         "password='a FAKE b'",
         "Pwd={a;FAKE};",
         "password=a&b,FAKE",
+        "password=a/FAKE",
+        "AccountKey=a/FAKE0123456789FAKE/",
+        "host=db password=a/FAKE.txt",
+        "url=http://host/a,password=FAKE",
+        "data/token=a/test.csv?password=FAKE",
         f"-----BEGIN RSA PRIVATE KEY{'-' * 5}\nFAKE\n-----END RSA PRIVATE KEY-----",
         "hf_" + "FAKE" * 9,
     ],
 )
 def test_all_of_an_awkward_secret_goes(text):
     assert "FAKE" not in redact(text)
+
+
+@pytest.mark.parametrize("folder", ["account_key=7", "token=en", "secret=no", "lr=1,auth=basic"])
+@pytest.mark.parametrize("path", ["{}/test.csv", "/my data/{}/a/test.csv", "s3://b/{}/y=1/*.csv"])
+def test_a_folder_is_no_setting(folder, path):
+    if "," in folder:  # only the first name follows a slash, so the path must stand alone
+        path = path.replace(" ", "")
+    assert redact_tree({"test": path.format(folder)}) == {"test": path.format(folder)}
 
 
 def test_credentials_go_from_keys_too():
