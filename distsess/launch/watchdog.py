@@ -1,6 +1,8 @@
 """Notices that a worker makes no progress, says where, and ends it after `cluster.timeout`."""
 
 import faulthandler
+import gc
+import os
 import sys
 import sysconfig
 import threading
@@ -46,16 +48,34 @@ class Pacer:
             self._longest = max(self._longest, now - self._since)
         self._since, self._in_command = now, command
 
-    def pulse(self) -> Pulse:
-        stacks = {
-            thread: [frame for frame, _ in walk_stack(top)]
-            for thread, top in sys._current_frames().items()
-        }
+    def pulse(self, with_stacks: bool = True) -> Pulse:
+        """Only the stacks tell what the thread is doing, and whether a save is under way."""
+        tops = _current_frames() if with_stacks else {}
+        stacks = {thread: [frame for frame, _ in walk_stack(top)] for thread, top in tops.items()}
         now = time.monotonic()
         if any(_is_in(frame, "distsess.store.writer") for s in stacks.values() for frame in s):
             self._saving_until = now + _BETWEEN_SAVES
         doing = _describe(stacks.get(self._thread, []))
         return Pulse(self._rank, now - self._since, self._longest, now < self._saving_until, doing)
+
+
+_collector = threading.Lock()
+# A child that was forked meanwhile would never collect garbage.
+os.register_at_fork(
+    before=_collector.acquire, after_in_parent=_collector.release, after_in_child=_collector.release
+)
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """CPython 3.11 can deadlock if it collects garbage while it lists the threads."""
+    with _collector:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class Watchdog:

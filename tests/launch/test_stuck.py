@@ -1,8 +1,10 @@
 """Workers that make no progress: what the timeout and a request to stop do about them."""
 
+import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -11,13 +13,13 @@ import pytest
 import distsess as ds
 from distsess.launch import interrupts, watchdog
 from distsess.launch.interrupts import Interrupts, patience
-from distsess.launch.watchdog import Pulse, Pulses
+from distsess.launch.watchdog import Pacer, Pulse, Pulses
 from distsess.store import writer
 from distsess.store.folder import Folder
 from distsess.store.lease import ask_to_stop, read_holder
 from tests.support.command import finish, start, write_config
 from tests.support.odd_tasks import Hanging
-from tests.support.toy import Toy, essence, train, train_on
+from tests.support.toy import Toy, essence, settings, train, train_on
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
@@ -90,6 +92,43 @@ def test_a_loss_is_put_down_to_the_timeout_only_once_that_has_run_out(monkeypatc
     assert pulses.stall() is None
     now = 11.0
     assert "100 seconds: rank 1 was in model (mine.py:3); raise it" in pulses.stall()
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_no_garbage_is_collected_while_stacks_are_taken(monkeypatch, collecting):
+    seen = []
+
+    def frames():
+        for _ in range(2):
+            time.sleep(0.02)
+            seen.append(gc.isenabled())
+        return {}
+
+    monkeypatch.setattr(sys, "_current_frames", frames)
+    threads = [threading.Thread(target=Pacer().pulse) for _ in range(2)]
+    (gc.enable if collecting else gc.disable)()
+    try:
+        for thread in threads:
+            thread.start()
+            time.sleep(0.03)
+        for thread in threads:
+            thread.join()
+        assert seen == [False] * 4 and gc.isenabled() == collecting
+    finally:
+        gc.enable()
+
+
+def test_one_worker_is_not_looked_at_until_a_stop_is_asked(tmp_path, monkeypatch):
+    looks = []
+    monkeypatch.setattr(watchdog, "_current_frames", lambda: looks.append(1) or {})
+
+    def linger(event):
+        if isinstance(event, ds.Started):
+            time.sleep(0.6)
+
+    config = settings(tmp_path / "run", stop={"max_updates": 1})
+    assert ds.TrainingSession(config, Toy(), callbacks=[linger]).train().state == "finished"
+    assert not looks
 
 
 @pytest.mark.parametrize(
