@@ -21,9 +21,7 @@ class InProcess:
         threads = None if cluster.threads == "auto" else cluster.threads
         pacer = Pacer()
         caller = _Caller(show, interrupts, pacer)
-        with interrupts.watching(
-            lambda: pacer.pulse(with_stacks=bool(interrupts.reason)), cluster.timeout.amount
-        ):
+        with interrupts.watching(lambda: pacer.pulse(with_stacks=bool(interrupts.reason)), cluster):
             work(job, caller, 0, local_device(cluster.device), threads, Group)
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from distsess.control.config import ClusterConfig
 from distsess.launch.backstop import backstop
 from distsess.launch.watchdog import Pulse
 
@@ -30,9 +31,12 @@ class GivenUp(Abandoned):
     """A request to stop went unheeded for too long."""
 
 
-def patience(pulse: Pulse, timeout: float, sigterms: int) -> float:
-    """How long a run that was asked to stop may go without progress."""
-    step = max(min(GRACE_SECONDS, timeout), 3 * pulse.longest)
+def patience(pulse: Pulse, timeout: float, sigterms: int, chosen: bool = False) -> float:
+    """How long a run that was asked to stop may go without progress.
+
+    A timeout that the user has `chosen` says how long a step may take, even after a SIGTERM.
+    """
+    step = max(timeout if chosen else min(GRACE_SECONDS, timeout), 3 * pulse.longest)
     if sigterms > 1:
         return min(GRACE_SECONDS, timeout) if pulse.saving else _INSISTED_SECONDS
     # Only SIGTERM has a kill behind it, and even that is best spent on finishing a save.
@@ -46,7 +50,7 @@ class Interrupts:
         self._given_up: tuple[float, Pulse] | None = None
         self._asked_at = self._terminated_at = 0.0
         self._sigterms = 0
-        self._watched: tuple[Callable[[], Pulse], float] | None = None
+        self._watched: tuple[Callable[[], Pulse], ClusterConfig] | None = None
         self._unwatched_since = time.monotonic()
 
     def ask(self, reason: str) -> None:
@@ -69,15 +73,16 @@ class Interrupts:
                 signal.signal(number, handler or signal.SIG_DFL)
 
     @contextmanager
-    def watching(self, pulse: Callable[[], Pulse], timeout: float) -> Iterator[None]:
+    def watching(self, pulse: Callable[[], Pulse], cluster: ClusterConfig) -> Iterator[None]:
         """Ends the block early if rank 0, whose pulse this is, is too slow to heed a request."""
-        self._watched = pulse, timeout
+        self._watched = pulse, cluster
         try:
             yield
         except GivenUp:
             assert self._given_up
             logging.getLogger("distsess").warning(
-                "%s: gave up on rank 0, which was still %s. The last commit is whole.",
+                "%s: gave up on rank 0, which was still %s. The last commit is whole. "
+                "To wait longer for a slow step, set cluster.timeout higher.",
                 self.reason,
                 self._given_up[1].doing,
             )
@@ -105,18 +110,18 @@ class Interrupts:
         """The seconds that are left, if a SIGTERM has come or came now. At none, gives up."""
         now = time.monotonic()
         if watched := self._watched:
-            pulse, timeout = watched[0](), watched[1]
+            pulse, cluster = watched[0](), watched[1]
+            timeout, chosen = cluster.timeout.amount, "timeout" in cluster.model_fields_set
         else:  # the session is taking the run folder, or giving it back
-            pulse, timeout = (
-                Pulse(idle=now - self._unwatched_since, saving=True),
-                _UNWATCHED_SECONDS,
-            )
+            pulse = Pulse(idle=now - self._unwatched_since, saving=True)
+            timeout, chosen = _UNWATCHED_SECONDS, False
+        after_a_sigterm = patience(pulse, timeout, 1, chosen)
         if not self.reason:
-            return patience(pulse, timeout, sigterms=1)
+            return after_a_sigterm
         waited = min(pulse.idle, now - (self._terminated_at or self._asked_at))
-        left = patience(pulse, timeout, self._sigterms) - waited
+        left = patience(pulse, timeout, self._sigterms, chosen) - waited
         if left > 0:
-            return left if self._sigterms else patience(pulse, timeout, sigterms=1)
+            return left if self._sigterms else after_a_sigterm
         if not self._given_up:
             self._given_up, self._raise_now = (now, pulse), True
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

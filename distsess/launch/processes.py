@@ -60,7 +60,7 @@ class Processes:
                 self.workers.append(worker)
                 links.append(ours)
             pulses = Pulses(timeout)
-            with interrupts.watching(pulses.latest, timeout):
+            with interrupts.watching(pulses.latest, job.plan.config.cluster):
                 self._listen(links, show, interrupts, pulses)
 
     def _listen(

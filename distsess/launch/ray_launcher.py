@@ -75,7 +75,7 @@ class RayLauncher:
             self._start(cluster)
         self._link.send(pack(job))
         pulses = Pulses(cluster.timeout.amount)
-        with interrupts.watching(pulses.latest, cluster.timeout.amount):
+        with interrupts.watching(pulses.latest, cluster):
             self._listen(cluster, show, interrupts, pulses)
 
     def _listen(

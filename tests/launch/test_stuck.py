@@ -209,6 +209,20 @@ def test_sigterm_waits_for_a_slow_save_and_for_a_step_like_earlier_ones(tmp_path
     assert (result.reason, result.spent.updates) == ("SIGTERM", 2)
 
 
+def test_after_sigterm_a_slow_step_has_the_timeout_if_one_is_set(tmp_path, monkeypatch, capsys):
+    class Slow(Toy):
+        def measure(self, model, batch):
+            terminate()
+            time.sleep(2)
+            return super().measure(model, batch)
+
+    monkeypatch.setattr(interrupts, "GRACE_SECONDS", 0.1)
+    assert train(tmp_path / "run", Slow()).spent.updates == 0
+    assert "set cluster.timeout higher" in capsys.readouterr().err
+    result = train(tmp_path / "run", Slow(), cluster={"timeout": "1 minutes"})
+    assert (result.reason, result.spent.updates) == ("SIGTERM", 1)
+
+
 def test_sigterm_to_a_forked_child_does_not_stop_the_run():
     def nap():
         terminate()
