@@ -1,7 +1,8 @@
 """Parquet: a list of numbers is a vector, and a list of vectors or of strings is a sequence."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distsess import files
-from distsess.data.memory import check_room
+from distsess.data.memory import TRIFLE, check_room
 from distsess.data.source import Source
 from distsess.data.streams import (
     CHUNK_BYTES,
@@ -43,7 +44,8 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
             group = file.metadata.row_group(0)
             values = sum(group.column(i).num_values for i in range(group.num_columns))
             step = max(1, CHUNK_VALUES * max(1, group.num_rows) // max(100, values))
-            row_size = max(_row_sizes(path, file.metadata))
+            harmless = min(CHUNK_BYTES // min(step, file.metadata.num_rows), TRIFLE // _COPIES)
+            row_size = max(_row_sizes(path, file.metadata, harmless))
             check_room(_COPIES * row_size, f"{source.path}: a row, once expanded,")
             for batch in file.iter_batches(min(step, max(1, CHUNK_BYTES // row_size))):
                 batch.validate(full=True)
@@ -61,22 +63,49 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
         raise InputError(f"{source.path}, row {done + 1}: not valid Parquet: {error}") from None
 
 
-def _row_sizes(path: Path, metadata: pq.FileMetaData) -> Iterator[int]:
-    """The expanded bytes of a row in each group. A value that recurs is stored only once."""
+def _row_sizes(path: Path, metadata: pq.FileMetaData, harmless: int) -> Iterator[int]:
+    """The expanded bytes of a row in each group. A value that recurs is stored only once.
+
+    Up to `harmless` bytes a bound from the metadata will do, and nothing is read.
+    """
     texts = [c.path for c in metadata.schema if c.physical_type == "BYTE_ARRAY"]
     with pq.ParquetFile(
         path, metadata=metadata, read_dictionary=texts, buffer_size=2**20, pre_buffer=False
     ) as file:
         for index in range(metadata.num_row_groups):
-            group, size = metadata.row_group(index), 0
-            for column in map(group.column, range(group.num_columns)):
-                each = 8
-                is_text = column.physical_type == "BYTE_ARRAY"
-                if is_text and column.has_dictionary_page and column.num_values:
-                    top = next(file.iter_batches(1, [index], [column.path_in_schema]))
-                    each += max(map(_longest_entry, top.columns), default=0)
-                size += max(column.total_uncompressed_size, column.num_values * each)
-            yield 1 + size // max(1, group.num_rows)
+            group = metadata.row_group(index)
+            columns = list(map(group.column, range(group.num_columns)))
+            size = _row_size(columns, group.num_rows, lambda c: c.total_uncompressed_size)
+            if size > harmless and (coded := [c.path_in_schema for c in columns if _is_coded(c)]):
+                top = next(file.iter_batches(1, [index], coded, use_threads=False))
+                longest: dict[str, int] = {}
+                for name, column in zip(top.schema.names, top.columns, strict=True):
+                    longest[name] = max(longest.get(name, 0), _longest_entry(column))
+                size = _row_size(columns, group.num_rows, partial(_of_its_field, longest))
+            yield size
+
+
+def _row_size(
+    columns: list[pq.ColumnChunkMetaData],
+    rows: int,
+    longest_entry: Callable[[pq.ColumnChunkMetaData], int],
+) -> int:
+    size = 0
+    for column in columns:
+        each = 8 + (longest_entry(column) if _is_coded(column) else 0)
+        size += max(column.total_uncompressed_size, column.num_values * each)
+    return 1 + size // max(1, rows)
+
+
+def _is_coded(column: pq.ColumnChunkMetaData) -> bool:
+    is_text = column.physical_type == "BYTE_ARRAY"
+    return bool(is_text and column.has_dictionary_page and column.num_values)
+
+
+def _of_its_field(sizes: dict[str, int], column: pq.ColumnChunkMetaData) -> int:
+    """A column's path begins with the name of its field, which may itself hold dots."""
+    names = accumulate(column.path_in_schema.split("."), "{}.{}".format)
+    return max(sizes.get(name, 0) for name in names)
 
 
 def _longest_entry(column: pa.Array) -> int:

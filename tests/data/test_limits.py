@@ -120,6 +120,22 @@ def test_a_chunk_is_bounded_by_its_expanded_bytes(tmp_path, monkeypatch, name):
     assert sum(sizes) == 100 and max(sizes) <= 10
 
 
+@pytest.mark.parametrize(("word", "probes"), [("a", 0), (WORD, 10)], ids=["short", "long"])
+def test_a_row_group_is_probed_once_and_only_if_it_may_be_large(
+    tmp_path, monkeypatch, word, probes
+):
+    columns = {f"text.{at}": [word] * 100 for at in range(5)}
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet", row_group_size=10)
+    readers, read = [], pq.ParquetFile.iter_batches
+    monkeypatch.setattr(
+        pq.ParquetFile, "iter_batches", lambda *a, **k: readers.append(1) or read(*a, **k)
+    )
+    monkeypatch.setattr(parquet, "CHUNK_BYTES", 100 * len(WORD))
+    sizes = list(map(len, read_chunks(Source(path=str(tmp_path / "t.parquet")))))
+    assert len(readers) == probes + 1
+    assert sum(sizes) == 100 and max(sizes) * 5 * len(word) <= parquet.CHUNK_BYTES
+
+
 def test_what_expands_beyond_memory_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda: 10**7)
     pq.write_table(pa.table({"a": ["a" * 5_000_000]}), tmp_path / "t.parquet", compression="zstd")
