@@ -22,7 +22,10 @@ UNWINDING_SECONDS = 5.0
 """How long the main thread has to leave by itself once its time is up."""
 _TICK_SECONDS = 0.25
 _SECONDS = struct.Struct("d")
-_LAST_WORDS = b"SIGTERM: the process is stuck, so it was ended. The last commit is whole.\n"
+_LAST_WORDS = (
+    b"SIGTERM: the process is stuck, so it was ended. The last commit is whole. "
+    b"To wait longer for a slow step, set cluster.timeout higher.\n"
+)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One worker, in the caller's own process."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.group import Group
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.job import Job
-from distsess.launch.watchdog import Pacer
+from distsess.launch.watchdog import STUCK, Pacer, Pulse
 from distsess.launch.worker import work
 
 
@@ -21,7 +22,11 @@ class InProcess:
         threads = None if cluster.threads == "auto" else cluster.threads
         pacer = Pacer()
         caller = _Caller(show, interrupts, pacer)
-        with interrupts.watching(lambda: pacer.pulse(with_stacks=bool(interrupts.reason)), cluster):
+
+        def pulse() -> Pulse:
+            return pacer.pulse(STUCK * cluster.timeout.amount if interrupts.reason else math.inf)
+
+        with interrupts.watching(pulse, cluster):
             work(job, caller, 0, local_device(cluster.device), threads, Group)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import math
 import os
 import sys
 import sysconfig
@@ -14,8 +15,12 @@ from pathlib import Path
 from traceback import walk_stack
 from types import FrameType
 
+from distsess.store import SAVING
+
 MARGIN = 1.2
 """A rank is ended this much later than the collectives that wait for it time out."""
+STUCK = 0.7
+"""The share of the timeout after which a rank is asked where it is."""
 _BETWEEN_SAVES = 1.0
 """Seconds after a write that still count as saving, since the next may be about to begin."""
 _WAITING = "waiting for the other workers"
@@ -31,7 +36,7 @@ class Pulse:
     longest: float = 0.0
     """The longest command that it has finished."""
     saving: bool = False
-    doing: str = "starting"
+    doing: str = "busy"
 
 
 class Pacer:
@@ -48,15 +53,13 @@ class Pacer:
             self._longest = max(self._longest, now - self._since)
         self._since, self._in_command = now, command
 
-    def pulse(self, with_stacks: bool = True) -> Pulse:
-        """Only the stacks tell what the thread is doing, and whether a save is under way."""
-        tops = _current_frames() if with_stacks else {}
-        stacks = {thread: [frame for frame, _ in walk_stack(top)] for thread, top in tops.items()}
+    def pulse(self, stuck_after: float = math.inf) -> Pulse:
+        """Says what the thread is doing only once it has been at it for `stuck_after` seconds."""
         now = time.monotonic()
-        if any(_is_in(frame, "distsess.store.writer") for s in stacks.values() for frame in s):
+        if SAVING.is_set():
             self._saving_until = now + _BETWEEN_SAVES
-        doing = _describe(stacks.get(self._thread, []))
-        return Pulse(self._rank, now - self._since, self._longest, now < self._saving_until, doing)
+        pulse = Pulse(self._rank, now - self._since, self._longest, now < self._saving_until)
+        return replace(pulse, doing=_doing(self._thread)) if pulse.idle > stuck_after else pulse
 
 
 _collector = threading.Lock()
@@ -66,13 +69,17 @@ os.register_at_fork(
 )
 
 
-def _current_frames() -> dict[int, FrameType]:
-    """CPython 3.11 can deadlock if it collects garbage while it lists the threads."""
+def _doing(thread: int) -> str:
+    """Never for a healthy thread: CPython 3.11 can crash or deadlock over another's stack.
+
+    It does so when it collects garbage meanwhile, so that is held off too.
+    """
     with _collector:
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames()
+            top = sys._current_frames().get(thread)
+            return _describe([frame for frame, _ in walk_stack(top)] if top else [])
         finally:
             if was_enabled:
                 gc.enable()
@@ -102,7 +109,7 @@ class Watchdog:
         def report() -> None:
             with suppress(OSError):  # the driver is gone
                 while not done.wait(self._interval):
-                    send(self._pacer.pulse())
+                    send(self._pacer.pulse(STUCK * self._timeout))
 
         self.begin_stage()
         send(self._pacer.pulse())

@@ -10,6 +10,7 @@ from typing import Literal, Self
 
 from distsess.control.events import Event
 from distsess.control.weights import Weights
+from distsess.store import SAVING
 from distsess.store.folder import Folder, StorageError
 from distsess.store.history import RECORDED, decode_events, encode_event
 from distsess.store.lease import Attempt
@@ -61,7 +62,7 @@ class Writer:
         self._history = [b"".join(self._history)]
         unsaved, self._unsaved = self._unsaved, {}
         work = partial(self._write, self._stamp, copy.deepcopy(manifest), unsaved, self._history[0])
-        self._in_flight = self._thread.submit(work)
+        self._in_flight = self._thread.submit(_flagged, work)
         return self._folder.display(self._stamp.manifest)
 
     def landed(self) -> int:
@@ -111,3 +112,11 @@ class Writer:
     @staticmethod
     def _stored(manifest: Manifest) -> dict[int, StoredSnapshot]:
         return {key: manifest.snapshots[role] for role, key in manifest.state.snapshots.items()}
+
+
+def _flagged(work: Callable[[], Manifest]) -> Manifest:
+    SAVING.set()
+    try:
+        return work()
+    finally:
+        SAVING.clear()

@@ -105,7 +105,7 @@ def test_no_garbage_is_collected_while_stacks_are_taken(monkeypatch, collecting)
         return {}
 
     monkeypatch.setattr(sys, "_current_frames", frames)
-    threads = [threading.Thread(target=Pacer().pulse) for _ in range(2)]
+    threads = [threading.Thread(target=Pacer().pulse, args=[-1]) for _ in range(2)]
     (gc.enable if collecting else gc.disable)()
     try:
         for thread in threads:
@@ -120,7 +120,7 @@ def test_no_garbage_is_collected_while_stacks_are_taken(monkeypatch, collecting)
 
 def test_one_worker_is_not_looked_at_until_a_stop_is_asked(tmp_path, monkeypatch):
     looks = []
-    monkeypatch.setattr(watchdog, "_current_frames", lambda: looks.append(1) or {})
+    monkeypatch.setattr(watchdog, "_doing", lambda _: looks.append(1) or "busy")
 
     def linger(event):
         if isinstance(event, ds.Started):
