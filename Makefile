@@ -8,18 +8,21 @@ IN_NAMESPACES := tests/deploy/test_submit.py tests/launch/test_nodes.py
 TIMED := tests/launch/test_signals.py tests/tracking/test_outages.py \
 	tests/tracking/test_tracked_runs.py
 
-.PHONY: demo test test-quick test-namespaces test-loopback test-timed lint tools
+.PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed lint tools
 
 demo: .venv/installed
 	$(BIN)/distsess demo
 	@printf '\nTo have the distsess command in this shell, first run: . $(BIN)/activate\n'
 
-test: test-quick
+test: test-quick test-slow
 	@$(MAKE) --no-print-directory --jobs=2 test-namespaces test-loopback
 	@$(MAKE) --no-print-directory test-timed
 
 test-quick: .venv/installed-dev
-	$(BIN)/pytest -m "not cluster" --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --quiet -m "not cluster and not slow"
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest --quiet -m "slow and not cluster" --numprocesses auto --maxprocesses 4
 
 test-namespaces: .venv/installed-dev
 	$(CLUSTER_TESTS) $(IN_NAMESPACES)

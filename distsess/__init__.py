@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from distsess.control.result import Result as Result
     from distsess.control.sums import Sum as Sum
     from distsess.engine import metrics as metrics
+    from distsess.engine.across import Rows as Rows
+    from distsess.engine.across import gather as gather
+    from distsess.engine.hook import Hook as Hook
     from distsess.engine.task import Task as Task
     from distsess.errors import InputError as InputError
     from distsess.errors import RunError as RunError
@@ -46,6 +49,8 @@ _NAMES = {
     "Stop Trained Validated",
     "control.result": "Result",
     "control.sums": "Sum",
+    "engine.across": "Rows gather",
+    "engine.hook": "Hook",
     "engine.task": "Task",
     "errors": "InputError RunError",
     "session": "TrainingSession",

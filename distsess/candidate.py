@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
+from distsess.control.commands import whole_pass
 from distsess.control.config import Config, Named
 from distsess.control.config_text import flattened
 from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.result import Result
-from distsess.control.sums import added
+from distsess.control.sums import Sum
 from distsess.control.timeline import Progress
-from distsess.engine.cut import cut
+from distsess.engine.across import SeveralMicroBatchesError
 from distsess.engine.datasets import checked_dataset, open_datasets
 from distsess.engine.devices import local_device
 from distsess.engine.group import Group
 from distsess.engine.loader import Batch, SplitReader
-from distsess.engine.measurer import Measurer
+from distsess.engine.measurer import Measurer, whole_batch
 from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Dataset, Task
 from distsess.engine.weights import load_model
@@ -67,27 +68,33 @@ class LoadedRun:
 
     def evaluate(self, data: str | None) -> Evaluation:
         dataset = self.dataset(data)
-        rows = self._measurer.evaluate(self._read(dataset))
-        sums = added(part for batch in rows for part in batch)
+        try:
+            batches = self._measurer.evaluate(self._read(dataset))
+        except SeveralMicroBatchesError:  # several workers shared each batch in training
+            batches = self._measurer.evaluate(self._read(dataset, whole=True))
+        sums = whole_pass(list(map(whole_batch, batches)))
         metrics = {name: float(value) for name, value in self.task.summarize(sums).items()}
-        counts = {name: _whole(each.count) for name, each in sums.items() if name in metrics}
+        counts = {
+            name: _whole(each.count)
+            for name, each in sums.items()
+            if name in metrics and isinstance(each, Sum)
+        }
         return Evaluation(len(dataset), metrics, counts)
 
     def predict(self, data: str) -> Iterator[dict[str, Any]]:
         read = self.task.read_every_line if isinstance(self.task, TextTask) else self.task.read
         for batch in self._read(checked_dataset(read(data), data)):
-            offsets = cut(batch.size, batch.parts)
             for part, inputs in batch.mine.items():
                 with torch.no_grad(), self._measurer.autocast():
                     outputs = self.task.predict(self.model, self._measurer.placed(inputs))
-                yield _one_each(outputs, len(offsets[part]))
+                yield _one_each(outputs, len(batch.offsets[part]))
 
-    def _read(self, dataset: Dataset) -> Iterator[Batch]:
+    def _read(self, dataset: Dataset, whole: bool = False) -> Iterator[Batch]:
         """All of `dataset`, in order."""
         size = len(dataset)
         config = self.config.updated({"test": {"max_samples": None}})
         timeline = Plan(config, {"test": size}).evaluation("test")
-        order, micro_size = Order(size, None), config.batch.micro_size
+        order, micro_size = Order(size, None), None if whole else config.batch.micro_size
         reader = SplitReader(
             self.task, dataset, order, self.task.seed, micro_size, Group(), "predict"
         )

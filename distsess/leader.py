@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from distsess.control.callbacks import Callbacks
 from distsess.control.commands import Command, Commit
 from distsess.control.coordinator import Coordinator
-from distsess.control.events import Committed, Event, Finished, Save, Started
+from distsess.control.events import Committed, Event, Finished, Save, Started, without_rows
 from distsess.control.result import Result
 from distsess.control.weights import Weights
 from distsess.store.snapshot import Snapshot
@@ -109,6 +109,6 @@ class Leader:
         queue = deque(events)
         while queue:
             event = queue.popleft()
-            self._host.show(event)
+            self._host.show(without_rows(event))
             for request in self._callbacks.deliver(event):
                 queue.extend(self._coordinator.request(request))

@@ -3,7 +3,16 @@
 import time
 from collections.abc import Callable
 
-from distsess.control.commands import Commit, Diagnose, Evaluate, Finish, Restore, Snapshot, Train
+from distsess.control.commands import (
+    Commit,
+    Diagnose,
+    Evaluate,
+    Finish,
+    Omit,
+    Restore,
+    Snapshot,
+    Train,
+)
 from distsess.engine.replica import Replica
 from distsess.leader import Leader
 
@@ -23,8 +32,11 @@ def run(replica: Replica, leader: Leader | None, still_alive: Callable[[], None]
                 outcome = replica.diagnose(command, still_alive)
             case Evaluate():
                 outcome = replica.evaluate(command)
-            case Snapshot(key) if leader:
-                outcome = leader.hold(key, replica.capture())
+            case Omit():
+                replica.omit(command)
+            case Snapshot(key):
+                replica.agreement.check()
+                outcome = leader and leader.hold(key, replica.state.capture())
             case Restore(key, amended):
                 weights = group.broadcast_weights(leader.weights(key) if leader else None)
                 replica.restore(weights, amended)

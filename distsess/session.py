@@ -8,6 +8,7 @@ from dataclasses import replace
 from distsess.control.config import Config
 from distsess.control.events import Callback, Event, Started
 from distsess.control.result import Result
+from distsess.engine.hook import Hook
 from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Task
 from distsess.errors import ExplainedError, InputError, one_line
@@ -31,13 +32,22 @@ from distsess.tracking.console import Console
 logger = logging.getLogger("distsess")
 
 
+class _OvertakenError(InputError):
+    pass
+
+
 class TrainingSession:
-    """One run. `task` takes the place of `config.task`; `callbacks` follow `config.callbacks`."""
+    """One run. `task` takes the place of `config.task`. `callbacks` and `hooks` follow its own."""
 
     def __init__(
-        self, config: Config, task: Task | None = None, callbacks: Sequence[Callback] = ()
+        self,
+        config: Config,
+        task: Task | None = None,
+        callbacks: Sequence[Callback] = (),
+        hooks: Sequence[Hook] = (),
     ) -> None:
         self.config, self.task, self.callbacks = config, task, list(callbacks)
+        self.hooks = list(hooks)
 
     def train(
         self,
@@ -54,7 +64,7 @@ class TrainingSession:
         Raises `InputError`, `RunError` or the task's own exception.
         """
         with borrowed_generators(), Console(self.config.tracking.every) as console:
-            prepared = prepare(self.config, self.task, self.callbacks, fresh, amend)
+            prepared = prepare(self.config, self.task, self.callbacks, fresh, amend, self.hooks)
             prepared = replace(prepared, job=replace(prepared.job, profile=profile))
             return run(prepared, launcher_for(prepared.job.plan.config.cluster, verbose), console)
 
@@ -65,7 +75,9 @@ def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
         logger.warning("%s", surprise)
     if prepared.already_finished and not prepared.damage:
         refuse_if_held(folder)
-        logger.info("This run is already finished. Loosen what ended it, under `stop`, to go on.")
+        asked = prepared.manifest.state.stop_request
+        remedy = "Change any key under `stop`" if asked else "Loosen what ended it, under `stop`,"
+        logger.info("This run is already finished. %s to go on.", remedy)
         catch_up(job, read_run(folder))
         result = read_run(folder).result
     else:
@@ -92,6 +104,9 @@ def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console)
         try:
             _begin(prepared, lease, console)
             launcher.run(job, show, interrupts)
+        except _OvertakenError:
+            lease.release()  # the other's run has not failed
+            raise
         except Exception as error:
             launcher.close()
             lease.release(failure=one_line(error))
@@ -114,9 +129,13 @@ def _begin(prepared: Prepared, lease: Lease, console: Console) -> None:
         logger.info("The old run is now in %s", place)
     elif commits != prepared.commits:
         last = recover(folder)
-        if not last or last.manifest.run_id != manifest.run_id or prepared.amendment:
-            raise InputError(f"run_dir: another command just used {folder.display()}; try again")
-        manifest = without_secrets(last.manifest)
+        newer = last and without_secrets(last.manifest)
+        same = newer and (newer.run_id, newer.recipe) == (manifest.run_id, manifest.recipe)
+        if not (newer and same) or prepared.amendment:
+            raise _OvertakenError(
+                f"run_dir: another command just used {folder.display()}; try again"
+            )
+        manifest = newer
     for warning in prepared.damage:
         logger.warning("%s", warning)
     if not manifest.snapshots:

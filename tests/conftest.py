@@ -1,9 +1,11 @@
+import gc
 import os
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.outside import ROOT
 from tests.support.s3 import Proxy, Server
 
 # Set before any test imports Ray, MLflow or an S3 client, and inherited by every subprocess.
@@ -19,6 +21,8 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
 # A shell starts background jobs with Ctrl-C ignored, and commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+gc.set_threshold(50_000)  # the default looks through all that is imported again and again
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,6 +31,31 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# Importing these, or building their fixtures, already takes more than the quick lane can spare.
+SLOW_THROUGHOUT = [
+    ROOT / "tests" / name
+    for name in (
+        "cli/test_predict.py",
+        "deploy",
+        "export",
+        "launch",
+        "store/test_stored_tasks.py",
+        "tasks/language_model/test_runs.py",
+        "tasks/test_causal_lm.py",
+        "test_docs.py",
+        "tracking",
+    )
+]
+
+
+def pytest_ignore_collect(collection_path, config):
+    return ("not slow" in config.option.markexpr and collection_path in SLOW_THROUGHOUT) or None
+
+
+def pytest_itemcollected(item):
+    if any(map(item.path.is_relative_to, SLOW_THROUGHOUT)):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -74,6 +74,7 @@ def assert_holds(run, model):
 NEWEST = {"validation": {"per_epoch": 0}}  # the last state is then the candidate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "kind", "keeps_state"),
     [
@@ -141,6 +142,7 @@ def test_the_difference_is_shown_and_kept_once(tmp_path, capsys):
     assert "batch.size" in (tmp_path / "history.csv").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "name", "factor"),
     [({"validation": {"metric": "mae"}}, "mae", 1), ({"task": {"weight": 1e-3}}, "loss", 1e-3)],
@@ -169,6 +171,7 @@ def test_a_kill_after_an_amendment_changes_nothing(tmp_path):
     assert essence(go(tmp_path / "b", 14, **changes)) == essence(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrong", "error", "remedy"),
     [
@@ -193,6 +196,7 @@ def test_an_error_that_names_amend_is_mended_by_it(tmp_path, wrong, error, remed
     assert (result.state, event.spent.updates) == ("finished", kept) and kept > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remedy", [{"lr": 0.01}, {"lr": 1e12, "clip_norm": 1e-14}])
 def test_weights_that_diverged_are_left_behind_by_an_amendment(tmp_path, remedy):
     def sgd(amend=True, updates=30, **optimizer):
@@ -223,6 +227,71 @@ def test_validation_data_in_which_nothing_counts_is_named_and_can_be_mended(tmp_
     assert start("ab", amend=True).candidate.value > 0
 
 
+def test_data_that_was_mended_unseen_gets_another_chance(tmp_path):
+    def start(task, amend):
+        config = settings(tmp_path, **PLAIN, stop={"max_updates": 12, "max_skips": 1})
+        return ds.TrainingSession(config, task).train(amend=amend)
+
+    with pytest.raises(ds.RunError, match="mend the data"):
+        start(Line(bad=[5, 17]), amend=False)
+    assert [skip.spent_updates for skip in start(Line(), amend=True).skipped] == [2]
+
+
+def test_rows_that_are_held_out_by_position_must_keep_it(tmp_path):
+    def start(rows, amend=True, **changes):
+        (tmp_path / "t.csv").write_text("x,kind\n" + "".join(f"{x},{'ab'[x % 2]}\n" for x in rows))
+        task = {"name": "tabular", "train": str(tmp_path / "t.csv"), "target": "kind"}
+        config = settings(tmp_path / "run", task=task, stop={"max_updates": 2 + amend}, **changes)
+        return ds.TrainingSession(config).train(amend=amend)
+
+    start(range(20), amend=False)
+    with pytest.raises(ds.InputError, match="Mend rows in place"):
+        start(range(1, 20))
+    with pytest.raises(ds.InputError, match="seed: cannot be amended"):
+        start(range(20), seed=2)
+    assert start([40, *range(1, 20)]).spent.updates == 3
+
+
+def test_another_batch_size_keeps_the_paired_test_and_the_end_of_the_warm_up(tmp_path):
+    same = {"validation": {"confidence": 0.6}, "optimizer": {"schedule": {"warmup": "1 epoch"}}}
+    go(tmp_path, 7, **same)
+    result = go(tmp_path, 9, amend=True, batch={"size": 1}, **same)
+    assert (result.state, result.learning_rate) == ("finished", 0.2)
+
+
+def test_a_start_that_was_waiting_does_not_undo_an_amendment(tmp_path, monkeypatch):
+    def meanwhile(task):
+        monkeypatch.undo()
+        go(tmp_path, 4, amend=True, optimizer={"name": "sgd"})
+
+    go(tmp_path, 2)
+    monkeypatch.setattr(Line, "prepare", meanwhile)
+    config = settings(tmp_path, **PLAIN, stop={"max_updates": 6})
+    with pytest.raises(ds.InputError, match="another command just used"):
+        ds.TrainingSession(config, Line()).train()
+    assert read_run(str(tmp_path)).result.state == "finished"
+
+
+@pytest.mark.slow
+def test_a_lost_candidate_does_not_lead_back_to_before_an_amendment(tmp_path):
+    changes = {"checkpoint": {"keep": "all"}, "validation": {"min_improvement": 9}}
+    go(tmp_path, 6, **changes)
+    Path(go(tmp_path, 9, amend=True, optimizer={"lr": 0.01}, **changes).candidate.path).unlink()
+    result = go(tmp_path, 10, optimizer={"lr": 0.01}, **changes)
+    assert (result.state, result.spent.updates) == ("finished", 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [None, 0.0])
+def test_a_tasks_optimiser_with_other_state_starts_anew(tmp_path, first, monkeypatch):
+    go(tmp_path, 3, task={"decay": first}, optimizer={"name": "sgd", "momentum": 0.5}, **NEWEST)
+    model = ds.load(tmp_path, Line())
+    monkeypatch.setattr(torch.optim, "AdamW", partial(torch.optim.AdamW, amsgrad=True))
+    go(tmp_path, 6, amend=True, task={"decay": 0.1}, **NEWEST)
+    by_hand(model, Line(decay=0.1).optimizer(model), range(3, 6))
+    assert_holds(tmp_path, model)
+
+
 def test_a_run_of_format_1_can_be_amended(tmp_path):
     run = shutil.copytree(Path(__file__).parent / "store/format-1", tmp_path / "run")
     config = settings(run, precision="float64", optimizer={"lr": 0.0}, stop={"max_updates": 48})
@@ -231,6 +300,7 @@ def test_a_run_of_format_1_can_be_amended(tmp_path):
     assert ds.TrainingSession(config, Toy()).train(amend=True).weights_sha256 == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "shown"),
     [
@@ -299,6 +369,7 @@ class OneEpoch(Line):
         return {"stop": {"max_epochs": 1}}
 
 
+@pytest.mark.slow
 def test_a_default_budget_that_comes_first_is_pointed_out(tmp_path, capsys):
     def spent(**stop):
         config = ds.Config(run_dir=tmp_path, stop=stop, **PLAIN).updated(
@@ -315,6 +386,7 @@ def test_a_default_budget_that_comes_first_is_pointed_out(tmp_path, capsys):
     assert updates == 20 and "warning" not in said
 
 
+@pytest.mark.slow
 def test_a_rate_of_zero_is_pointed_out(tmp_path, capsys):
     cosine = {"type": "cosine"}
     first = go(tmp_path, 6, optimizer={"schedule": cosine})

@@ -42,6 +42,7 @@ ORDINARY_NAMES = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SECRET_NAMES.split())
 def test_a_secrets_name_hides_any_value_at_any_depth(name):
     for value, hidden in [
@@ -199,6 +200,7 @@ def test_a_variable_is_hidden_in_the_record_only_if_it_is_not_there_by_chance(
     assert redact("wrong: postgres") == "wrong: ***"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "piece", ["://a:", "?key", "a", "a_", "token='", "a_key=", "a_token=", "x-", "--a "]
 )

@@ -26,6 +26,7 @@ def at_update(number):
     return lambda event: event.spent.updates >= number
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_sigkill_anywhere_gives_the_unbroken_run(tmp_path, workers):
     unbroken = train_on(workers, tmp_path / "unbroken")
@@ -42,6 +43,7 @@ def test_sigkill_anywhere_gives_the_unbroken_run(tmp_path, workers):
     assert story(tmp_path / "killed") == story(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_reproducible_run_survives_resizing(tmp_path):
     unbroken = train(tmp_path / "unbroken", reproducible=True)
     for workers, update in ((2, 4), (3, 9), (1, 17), (2, 30)):
@@ -75,6 +77,7 @@ class LoggedRows:
         return self.data[index]
 
 
+@pytest.mark.slow
 def test_each_sample_is_read_once_an_epoch_across_resizes(tmp_path):
     task = Logged(tmp_path / "log")
     for workers, updates in ((2, 2), (1, 4), (3, 7), (2, 14)):
@@ -87,6 +90,7 @@ def test_each_sample_is_read_once_an_epoch_across_resizes(tmp_path):
     assert len(read) == 84
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("update", [12, 16])
 def test_loader_processes_change_nothing(tmp_path, update):
     unbroken = train(tmp_path / "unbroken")
@@ -127,6 +131,7 @@ class Spiking(Toy):
         return sums | {"loss": ds.Sum(total, count)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["loss", "gradient", "reading"])
 def test_divergence_on_one_rank_rolls_all_back_and_reaches_no_snapshot(tmp_path, where):
     changes = {"checkpoint": {"keep": "all"}, "validation": {"patience": None}}
@@ -160,6 +165,7 @@ class Counting:
         self.seen = state["seen"]
 
 
+@pytest.mark.slow
 def test_a_callbacks_state_and_stop_survive_a_resume(tmp_path):
     def crash(event):
         if event.spent.updates == 13:

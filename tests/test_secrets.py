@@ -150,6 +150,7 @@ def test_a_declared_file_under_a_secrets_name_is_still_compared_by_content():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["postgres", "validation", "FAKE0123456789FAKE"])
 def test_a_variable_may_come_and_go(tmp_path, monkeypatch, value):
     for epochs in (1, 2, 3):

@@ -20,6 +20,7 @@ from tests.support.toy import Toy, contents, essence, rows, settings, train
 SHORT = {"stop": {"max_epochs": 1}}
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_so_and_changes_nothing(tmp_path, capsys):
     first, before = train(tmp_path), contents(tmp_path)
     assert train(tmp_path) == first
@@ -27,6 +28,7 @@ def test_a_finished_run_says_so_and_changes_nothing(tmp_path, capsys):
     assert "already finished" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [{"max_epochs": 1}, {"max_updates": 3}])
 def test_a_larger_budget_continues_the_run(tmp_path, first):
     changes = {"validation": {"patience": None}}
@@ -37,6 +39,7 @@ def test_a_larger_budget_continues_the_run(tmp_path, first):
     assert continued.validations[-1] == direct.validations[-1]
 
 
+@pytest.mark.slow
 def test_the_loaded_model_is_the_candidate_and_the_test_is_on_it(tmp_path):
     result = train(tmp_path, stop={"max_annealings": 9, "max_epochs": 2})
     model = ds.load(tmp_path, Toy())
@@ -48,6 +51,7 @@ def test_the_loaded_model_is_the_candidate_and_the_test_is_on_it(tmp_path):
     assert best.readings[3] == pytest.approx((model(x)[:, 0] - y).square().mean().item())
 
 
+@pytest.mark.slow
 def test_load_imports_nothing_that_only_a_file_names(tmp_path):
     ds.TrainingSession(settings(tmp_path, task="tests.support.toy:Toy", **SHORT)).train()
     with pytest.raises(ds.InputError, match=r"--task tests\.support\.toy:Toy"):
@@ -61,6 +65,7 @@ class Tokenized(Toy):
         self.given = token, options
 
 
+@pytest.mark.slow
 def test_an_argument_that_was_hidden_is_left_out_on_load(tmp_path, caplog):
     name = f"{__name__}:Tokenized"
     task = {"name": name, "token": "letter", "options": {"password": "x", "size": 2}}
@@ -69,6 +74,7 @@ def test_an_argument_that_was_hidden_is_left_out_on_load(tmp_path, caplog):
     assert "task.token is named like a secret" in caplog.text
 
 
+@pytest.mark.slow
 def test_another_test_limit_tests_again(tmp_path):
     part = train(tmp_path, test={"max_samples": 2}, **SHORT)
     whole = train(tmp_path, **SHORT)
@@ -88,6 +94,7 @@ def test_without_validation_each_epoch_is_saved(tmp_path):
     assert saved == {"update11", "update22", "update33"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "shown"),
     [
@@ -111,6 +118,7 @@ class FromFile(Toy):
         super().__init__()
 
 
+@pytest.mark.slow
 def test_data_is_compared_by_content_and_the_run_may_move(tmp_path):
     def start(folder, file, epochs):
         task = {"name": "tests.test_session:FromFile", "train": str(tmp_path / file)}
@@ -126,6 +134,7 @@ def test_data_is_compared_by_content_and_the_run_may_move(tmp_path):
         start("elsewhere", "changed", 3)
 
 
+@pytest.mark.slow
 def test_a_mistake_that_shows_late_can_be_mended_without_fresh(tmp_path):
     with pytest.raises(ds.InputError, match=r"validation\.metric"):
         train(tmp_path, validation={"metric": "maee", "goal": "min"}, **SHORT)
@@ -133,6 +142,7 @@ def test_a_mistake_that_shows_late_can_be_mended_without_fresh(tmp_path):
     assert train(tmp_path, validation={"metric": "mae"}, **SHORT).state == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["flag", "key"])
 def test_fresh_sets_the_old_run_aside(tmp_path, how):
     old = train(tmp_path, **SHORT)
@@ -143,6 +153,7 @@ def test_fresh_sets_the_old_run_aside(tmp_path, how):
     assert new.weights_sha256 != old.weights_sha256
 
 
+@pytest.mark.slow
 def test_choices_made_at_the_start_are_kept(tmp_path):
     changes = {"seed": "random", "optimizer": {"schedule": {"type": "cosine", "floor": 0.5}}}
     train(tmp_path, **changes, **SHORT)
@@ -161,6 +172,7 @@ class Fitted(Toy):
         return {"optimizer": {"name": "sgd", "momentum": 0.5}, "validation": {"metric": "mae"}}
 
 
+@pytest.mark.slow
 def test_init_from_takes_weights_and_assets(tmp_path):
     train(tmp_path / "first", Fitted(), **SHORT)
     changes = {"init_from": tmp_path / "first", "seed": 7, "optimizer": {"lr": 0}}
@@ -175,6 +187,7 @@ def test_init_from_takes_weights_and_assets(tmp_path):
     assert train(tmp_path / "second", Fitted(), **changes).spent.updates > 11
 
 
+@pytest.mark.slow
 def test_a_tasks_defaults_yield_to_the_user(tmp_path):
     train(tmp_path, Fitted(), optimizer={"name": "adam"}, **SHORT)
     config = read_run(str(tmp_path)).config
@@ -182,6 +195,7 @@ def test_a_tasks_defaults_yield_to_the_user(tmp_path):
     assert config["validation"]["metric"] == "mae"
 
 
+@pytest.mark.slow
 def test_events_come_in_order_and_the_history_is_a_table(tmp_path):
     events = []
     result = train(tmp_path, callbacks=[events.append], tracking={"every": "6 updates"}, **SHORT)
@@ -193,11 +207,13 @@ def test_events_come_in_order_and_the_history_is_a_table(tmp_path):
         assert len(list(csv.reader(file))) > 2
 
 
+@pytest.mark.slow
 def test_a_python_statistic_is_honoured(tmp_path):
     result = train(tmp_path, validation={"statistic": lambda readings: readings[1]}, **SHORT)
     assert result.candidate.value == result.validations[0].readings[1]
 
 
+@pytest.mark.slow
 def test_profile_writes_a_trace(tmp_path):
     ds.TrainingSession(settings(tmp_path, **SHORT), Toy()).train(profile=True)
     trace = json.loads((tmp_path / "profile.json").read_text())
@@ -240,6 +256,7 @@ def test_bad_input_writes_nothing(tmp_path, changes, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_run_that_appeared_while_preparing_is_not_overwritten(tmp_path):
     class Dawdling(Toy):
         def prepare(self):
@@ -251,6 +268,7 @@ def test_a_run_that_appeared_while_preparing_is_not_overwritten(tmp_path):
     assert read_run(str(tmp_path), verify=("candidate",)).result == others[0]
 
 
+@pytest.mark.slow
 def test_a_continued_run_that_is_stopped_before_its_workers_start_is_not_finished(tmp_path):
     class NeverStarts(InProcess):
         def run(self, job, show, interrupts):
@@ -278,6 +296,7 @@ def test_a_doubtful_metric_is_questioned_after_the_first_updates(tmp_path, capsy
     assert "training reports no 'maee'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_tail_of_a_reentered_epoch_is_not_summed_up(tmp_path, capsys):
     first = train(tmp_path).rollbacks[0]
     before, _, after = capsys.readouterr().err.partition("rolled back")

@@ -3,12 +3,15 @@
 A set of weights is known by its key: the updates spent when it was reached.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from distsess.control.result import RunState, SkipCause
 from distsess.control.spikes import Levels, Peaks
-from distsess.control.sums import Sums
+from distsess.control.sums import Sums, added
 from distsess.control.timeline import Progress
+from distsess.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Diagnose:
 
 @dataclass(frozen=True)
 class Omit:
-    """Pass over an update that holds a named sample. The ranks have nothing to do."""
+    """Pass over an update that holds a named sample."""
 
     start: Progress
     size: int
@@ -85,6 +88,22 @@ class Step:
     sums: Sums
     gradient_norm: float = 0.0
     levels: Levels = (0.0, 0.0)
+    rows: dict[str, Any] = field(default_factory=dict)
+    """The task's `Rows`, in evaluation."""
+
+
+def whole_pass(batches: Sequence[Step]) -> dict[str, Any]:
+    """What `summarize` gets: the sums added, and the rows end to end."""
+    return {**added(batch.sums for batch in batches), **joined_rows(batches)}
+
+
+def joined_rows(batches: Sequence[Step]) -> dict[str, Any]:
+    if any(batch.rows.keys() != batches[0].rows.keys() for batch in batches):
+        raise InputError("measure() must give the same ds.Rows for every batch")
+    first = batches[0].rows
+    return {
+        name: rows.joined([each.rows[name] for each in batches]) for name, rows in first.items()
+    }
 
 
 @dataclass(frozen=True)

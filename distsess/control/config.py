@@ -242,7 +242,8 @@ class ClusterConfig(Section):
     workers. Each worker may also restart its loader processes this often."""
     timeout: WallTime = Duration(600, "seconds")
     """How long a Ray worker may spend on one step, save or stage of start-up before it is ended
-    and restarted. Waiting for a cluster to find room does not count."""
+    and restarted. Waiting for a cluster to find room does not count. If set, a step also has this
+    long to finish after SIGTERM, in place of 20 seconds."""
     compression: Literal["fp16", "bf16"] | None = None
     """Send gradients at half precision."""
 
@@ -305,6 +306,8 @@ class Config(Section):
     """`name` is a built-in task or `module:Class`; every other key is an argument of the task."""
     callbacks: list[Named] = Field(default_factory=list)
     """Each is `module:function`, or `{name: module:Class, ...}` with arguments."""
+    hooks: list[Named] = Field(default_factory=list)
+    """Each is a `ds.Hook` as `module:Class`, or `{name: module:Class, ...}` with arguments."""
     batch: BatchConfig = Field(default_factory=BatchConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     validation: ValidationConfig = Field(default_factory=ValidationConfig)

@@ -17,6 +17,7 @@ from distsess.control.commands import (
     Snapshot,
     Step,
     Train,
+    whole_pass,
 )
 from distsess.control.criterion import Criterion, Statistic
 from distsess.control.durations import Duration
@@ -28,7 +29,6 @@ from distsess.control.result import Skip
 from distsess.control.skipper import RUINED, Skipper
 from distsess.control.state import State
 from distsess.control.stoppers import budget_ends, finish_reason
-from distsess.control.sums import added
 from distsess.control.timeline import Progress
 from distsess.errors import RunError
 
@@ -69,20 +69,26 @@ class Coordinator:
             raise RunError(self._failure)
         if self._ended:
             return Finish()
+        if self._halted:  # before any commit, which would hold half of what hooks do for it
+            return self._halted
         if self._failure:
             return self._commit(Commit("failed", self._failure))
+        # Ruined weights must not replace the commit that an amended run would go on from.
+        ruined = state.faults.ruined
         if self._interruption:
-            return self._commit(Commit("interrupted", self._interruption))
-        if self._commit_now:
+            return Finish() if ruined else self._commit(Commit("interrupted", self._interruption))
+        if self._commit_now and not ruined:
             return self._commit(Commit("running"))
         reason = finish_reason(self.plan, state)
-        if state.faults.ruined and (reason or judge.needs_centre()):
+        if ruined and (reason or judge.needs_centre()):
             at = state.progress
             raise RunError(f"At epoch {at.epoch}, update {at.update}, {RUINED}")
         if reason and (untrained := self._skipper.untrained()):
             raise RunError(untrained)
         if state.candidate and (split := judge.split_to_reread()):
             return self._on(state.candidate.key, self._evaluate(split))
+        if centre := judge.lost_rows():
+            return self._on(centre.key, self._evaluate(self.plan.config.validation.split))
         if judge.needs_centre():
             return self._on(state.current, Snapshot(state.current))
         if split := judge.split_to_read():
@@ -90,13 +96,11 @@ class Coordinator:
         to_test = state.candidate if "test" in self.plan.samples and state.test is None else None
         if reason and not to_test:
             return self._commit(Commit("finished", reason))
-        # Ruined weights must not replace the commit that an amended run would go on from.
-        due = self._commit_due and not state.faults.ruined
-        if due or (reason and state.current not in self._captured):
+        if (self._commit_due and not ruined) or (reason and state.current not in self._captured):
             return self._commit(Commit("running"))
         if reason and to_test:
             return self._on(to_test.key, self._evaluate("test"))
-        update = self._halted or self._skipper.around_named(self._train())
+        update = self._skipper.around_named(self._train())
         if isinstance(update, Omit) and (blockage := self._skipper.blockage(update.start)):
             self._failure = blockage
             return self.next_command()
@@ -265,9 +269,11 @@ class Coordinator:
         batches = self._passes.pop((self._loaded, command.split))
         if self._judge.split_to_reread():
             return self._judge.reread(command.split, batches)
+        if self._judge.lost_rows():
+            return self._judge.regain_rows(batches)
         if self._judge.split_to_read():
             return self._judge.read(command.split, batches)
-        self.state.test = self.reporter.metrics(added(batch.sums for batch in batches))
+        self.state.test = self.reporter.metrics(whole_pass(batches))
         return []
 
     def _pace(self, split: str | None, batches: int, seconds: float) -> None:

@@ -1,7 +1,7 @@
 """What callbacks are told, and what they may ask for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from distsess.control.result import Result, SkipCause, Spent
@@ -74,6 +74,13 @@ class Validated(Event):
     """Every metric at the centre, for the validation split and each monitored one."""
     samples: int
     batches: int
+    rows: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The task's `ds.Rows` at the centre, for the validation split. No history holds them."""
+
+
+def without_rows(event: Event) -> Event:
+    """For whatever keeps an event, or sends it to another process."""
+    return replace(event, rows={}) if isinstance(event, Validated) else event
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Steering: readings, verdicts, promotion, roll-back and annealing."""
 
 import math
+from typing import Any
 
-from distsess.control.commands import Step
+from distsess.control.commands import Step, joined_rows, whole_pass
 from distsess.control.criterion import Criterion
 from distsess.control.events import Cause, Event, RolledBack, Validated
 from distsess.control.plan import Plan
@@ -10,7 +11,6 @@ from distsess.control.reporter import Reporter
 from distsess.control.result import Rollback, Validation
 from distsess.control.state import Centre, State, Window
 from distsess.control.stoppers import out_of_patience
-from distsess.control.sums import added
 from distsess.control.timeline import Progress
 from distsess.control.windows import next_window, window_index
 from distsess.errors import InputError, RunError
@@ -23,6 +23,7 @@ class Judge:
         self._plan, self._state, self._criterion = plan, state, criterion
         self._reporter, self._base_rate = reporter, base_rate
         self._config = plan.config.validation
+        self._centre_rows: dict[str, Any] = {}
         if state.window and state.progress.updates < state.window.first:
             state.window = None  # the budget may have changed since it was planned
 
@@ -56,7 +57,7 @@ class Judge:
 
     def read(self, split: str, batches: list[Step]) -> list[Event]:
         window, criterion, summarize = self._window, self._criterion, self._reporter.metrics
-        metrics = summarize(sums := added(batch.sums for batch in batches))
+        metrics = summarize(sums := whole_pass(batches))
         at_centre = window.centre if self._state.progress.updates == window.middle else None
         if at_centre:
             at_centre.metrics[split] = metrics
@@ -72,6 +73,19 @@ class Judge:
         window.readings.append(reading)
         if at_centre:
             at_centre.batch_values = self._batch_values(batches)
+            self._centre_rows = {name: sums[name] for name in batches[0].rows}
+            at_centre.has_rows = bool(self._centre_rows)
+        return []
+
+    def lost_rows(self) -> Centre | None:
+        """The centre, if its rows went with an earlier process. No commit holds them."""
+        centre = self._state.window and self._state.window.centre
+        return centre if centre and centre.has_rows and not self._centre_rows else None
+
+    def regain_rows(self, batches: list[Step]) -> list[Event]:
+        centre, self._centre_rows = self.lost_rows(), joined_rows(batches)
+        assert centre
+        centre.has_rows = bool(self._centre_rows)
         return []
 
     def split_to_reread(self) -> str | None:
@@ -85,7 +99,7 @@ class Judge:
     def reread(self, split: str, batches: list[Step]) -> list[Event]:
         best, summarize = self._state.candidate, self._reporter.metrics
         assert best
-        best.metrics[split] = summarize(added(batch.sums for batch in batches))
+        best.metrics[split] = summarize(whole_pass(batches))
         if split == self._config.split:
             if not math.isfinite(reading := self._criterion.reading(best.metrics[split])):
                 raise RunError(
@@ -97,7 +111,9 @@ class Judge:
 
     def _batch_values(self, batches: list[Step]) -> list[float]:
         paired = batches if self._config.confidence else []
-        return [self._criterion.reading(self._reporter.metrics(batch.sums)) for batch in paired]
+        return [
+            self._criterion.reading(self._reporter.metrics(whole_pass([batch]))) for batch in paired
+        ]
 
     def close_here(self) -> None:
         """Judges the present weights by one reading, for a run that ends without notice."""
@@ -204,4 +220,5 @@ class Judge:
             metrics={split: dict(metrics) for split, metrics in centre.metrics.items()},
             samples=whole.samples,
             batches=whole.updates,
+            rows=self._centre_rows,
         )

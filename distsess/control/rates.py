@@ -15,7 +15,8 @@ class RateSchedule:
     def factor(self, at: Progress) -> float:
         """The share of the base rate for the update that follows `at`."""
         config = self._config
-        if at.updates < self._warm.updates:
+        # The second test matters only once an amendment has changed the batches.
+        if at.updates < self._warm.updates and not self._is_warm(at):
             return (at.updates + 1) / self._warm.updates
         if config.type == "constant":
             return 1.0
@@ -29,6 +30,9 @@ class RateSchedule:
         done = min(1.0, (self._amount(at, config.over) - start) / span) if span > 0 else 1.0
         left = 1 - done if config.type == "linear" else (1 + math.cos(math.pi * done)) / 2
         return config.floor + (1 - config.floor) * left
+
+    def _is_warm(self, at: Progress) -> bool:
+        return not self._config.warmup or self._config.warmup.reached(self._timeline.clock(at))
 
     def _amount(self, at: Progress, like: Duration) -> float:
         if like.unit == "epochs":

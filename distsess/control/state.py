@@ -26,6 +26,7 @@ class Centre:
     point: Progress | None = None
     """Where its window ended."""
     peaks: Peaks = field(default_factory=Peaks)
+    has_rows: bool = False
 
 
 @dataclass

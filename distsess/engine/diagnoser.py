@@ -57,7 +57,7 @@ class Diagnoser:
         self._positions = {sample: at for at, sample in enumerate(samples, start.position)}
 
     def diagnosis(self) -> Diagnosis:
-        self._reader.group.broadcast_tensors(self._measurer.stored_buffers())
+        self._reader.group.broadcast_tensors(self._measurer.stored_buffers().values())
         self._buffers.keep()
         self._measurer.train()
         for module in self._measurer.modules():

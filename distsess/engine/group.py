@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -45,13 +46,33 @@ class Group:
         dist.gather_object(value, values or None, dst=0)
         return values
 
-    def broadcast_tensors(self, tensors: list[torch.Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             # As bytes, because the backends do not know every type.
             dense = tensor.detach().contiguous()
             dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)
             if dense.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(dense)
+
+    @staticmethod
+    def trade(
+        ranks: Sequence[int], tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]
+    ) -> list[torch.Tensor]:
+        """Gives each of `ranks` its tensor, and gets one of that shape from each.
+
+        Only those ranks take part. It goes through the host, where gloo can send to one peer.
+        """
+        received, pending = [], []
+        for rank, tensor, shape in zip(ranks, tensors, shapes, strict=True):
+            if rank == dist.get_rank():
+                received.append(tensor.detach())
+                continue
+            received.append(torch.empty(tuple(shape), dtype=tensor.dtype))
+            outgoing = tensor.detach().cpu().contiguous()
+            pending += [dist.irecv(received[-1], rank), dist.isend(outgoing, rank)]
+        for transfer in filter(None, pending):
+            transfer.wait()
+        return [each.to(tensors[0].device) for each in received]
 
     def broadcast_weights(self, weights: Weights | None) -> Weights:
         """Array by array, since pickling would hold two more copies of a large model."""

@@ -1,7 +1,6 @@
 """Halts a leg at an update that is not finite, or is a spike, before it changes anything."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -23,11 +22,15 @@ class Guard:
     """
 
     def __init__(
-        self, buffers: Callable[[], list[Tensor]], device: torch.device, peaks: spikes.Peaks | None
+        self,
+        buffers: KeptBuffers,
+        device: torch.device,
+        peaks: spikes.Peaks | None,
+        hooked: bool = False,
     ) -> None:
-        self.runs_ahead = runs_ahead(device)
+        self.runs_ahead = runs_ahead(device) and not hooked  # a hook must not see a dead update
         self.halted = torch.zeros((), dtype=torch.bool, device=device)
-        self._buffers = KeptBuffers(buffers)
+        self._buffers = buffers
         self._peaks: Tensor | None = None
         if peaks:
             self._peaks = torch.tensor(peaks.levels, dtype=torch.float64, device=device)

@@ -28,6 +28,10 @@ class Batch(NamedTuple):
     """This rank's micro-batches by index."""
     idle: bool = False
     """This rank has no share, and `mine` repeats another's so that collectives line up."""
+    holders: Sequence[int] = (0,)
+    """The rank that has each micro-batch."""
+    offsets: Sequence[Sequence[int]] = ()
+    """Where each micro-batch's samples stand in the batch."""
 
 
 @dataclass
@@ -60,11 +64,12 @@ class SplitReader:
         lengths = self.task.lengths(self.dataset, samples) if may_reorder else None
         offsets = cut(size, parts, lengths)
         # Evaluation rotates the shares, so that small batches still keep every rank busy.
-        seat = rank if self.training else (rank + start.updates) % workers
-        indices = share(parts, seat, workers)
+        turn = 0 if self.training else start.updates
+        indices = share(parts, (rank + turn) % workers, workers)
+        holders = [(part * workers // parts - turn) % workers for part in range(parts)]
         idle = self.training and not indices
         mine = {i: self._load(start, i, samples, offsets[i]) for i in ([0] if idle else indices)}
-        return Batch(start, size, parts, mine, idle)
+        return Batch(start, size, parts, mine, idle, holders, offsets)
 
     def _load(self, start: Progress, part: int, samples: list[int], offsets: Sequence[int]) -> Any:
         dataset, indices = self.dataset, [samples[offset] for offset in offsets]
@@ -111,10 +116,12 @@ class Epoch:
     """What the training set was last told. Evaluating that set always reads it as in epoch 1."""
 
     dataset: Any
+    seed: int
     number: int = 0
 
     def set(self, number: int) -> None:
         if number != self.number and hasattr(self.dataset, "set_epoch"):
+            seed_generators("epoch", self.seed, number)
             self.dataset.set_epoch(number)
         self.number = number
 

@@ -1,20 +1,34 @@
 """A task's model on a device, at a precision, and the one place where `measure` is called."""
 
-from collections.abc import Iterable, Mapping
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map
 
+from distsess.control.commands import Step
 from distsess.control.config import Config
-from distsess.control.sums import Sum, Sums
+from distsess.control.sums import Sum, Sums, added
+from distsess.engine.across import Rows, measuring
 from distsess.engine.loader import Batch
 from distsess.engine.seeding import seed_generators
 from distsess.engine.task import Task
 from distsess.errors import InputError
 
 _CASTS = {"float32": torch.float32, "float64": torch.float64}
+
+
+class Part(NamedTuple):
+    """What evaluating one micro-batch gave."""
+
+    sums: Sums
+    rows: dict[str, Rows]
+    offsets: Sequence[int]
 
 
 class Measurer(torch.nn.Module):
@@ -30,20 +44,26 @@ class Measurer(torch.nn.Module):
         model = task.model()
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
-        if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        if any(map(is_lazy, model.parameters())):
             raise InputError("model() has lazy layers; run one batch through it before returning")
-        self.model = model.to(device=device, dtype=self._dtype)
+        self.model = model.to(device)
+        if self._dtype:
+            model._apply(self._cast)  # `to` would make complex real
         for module in model.modules():
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
                 module.sparse = False  # norms, fused optimisers and the fixed tree need dense ones
         buffers, stored = dict(self.named_buffers()), self.state_dict()
-        paths = [name.rpartition(".") for name in buffers if name in stored]
-        self._stored_buffers = [(self.get_submodule(owner), name) for owner, _, name in paths]
-        self.caches = [name for name in buffers if name not in stored]
-        """Buffers that no snapshot holds. They may grow, and differ between ranks."""
+        shared = [name for name, buffer in buffers.items() if name in stored and _is_plain(buffer)]
+        self._owners = {name: self.get_submodule(name.rpartition(".")[0]) for name in shared}
+        self.unshared_buffers = [name for name in buffers if name not in shared]
+        """Caches that no snapshot holds, which may differ between ranks, and exotic constants."""
+        self.gives_rows = False
+        self._rows: dict[str, Rows] = {}
 
-    def stored_buffers(self) -> list[torch.Tensor]:
-        return [getattr(owner, name) for owner, name in self._stored_buffers]
+    def stored_buffers(self) -> dict[str, torch.Tensor]:
+        """Those that exist just now: a forward pass may replace one, or be the first to make it."""
+        found = {n: getattr(owner, n.rpartition(".")[2]) for n, owner in self._owners.items()}
+        return {n: b for n, b in found.items() if b is not None and not is_lazy(b)}
 
     def forward(self, batch: Batch, part: int, sums: Sums, eager: bool = False) -> torch.Tensor:
         """Fills `sums` for one micro-batch, and returns the loss to back-propagate."""
@@ -52,9 +72,15 @@ class Measurer(torch.nn.Module):
             "step", self._seed, int(self.training), start.updates, part, device=self.device
         )
         measure = self._train if self.training and not eager else self._measure
-        with self.autocast():
+        with self.autocast(), measuring(batch):
             measured = _checked(measure(self.model, self.placed(batch.mine[part])))
-        sums |= {name: Sum(_plain(s.total), _plain(s.count)) for name, s in measured.items()}
+        self._rows = {}
+        for name, value in measured.items():
+            if isinstance(value, Sum):
+                sums[name] = Sum(_plain(value.total), _plain(value.count))
+            elif not self.training:
+                self._rows[name] = _rows_on_host(name, value, len(batch.offsets[part]))
+        self.gives_rows |= len(sums) < len(measured)
         loss = measured["loss"]
         if getattr(loss.total, "requires_grad", False) or not self.training:
             return loss.total  # type: ignore[no-any-return]
@@ -62,16 +88,17 @@ class Measurer(torch.nn.Module):
             raise InputError('measure(): "loss" has no gradient; do not call item() or detach()')
         return next(p for p in self.parameters() if p.requires_grad).sum() * 0
 
-    def evaluate(self, batches: Iterable[Batch]) -> list[list[Sums]]:
-        """This rank's sums for each micro-batch of each batch."""
+    def evaluate(self, batches: Iterable[Batch]) -> list[list[Part]]:
+        """This rank's micro-batches of each batch."""
         self.eval()
-        rows: list[list[Sums]] = []
+        found: list[list[Part]] = []
         with torch.no_grad():
             for batch in batches:
-                rows.append([{} for _ in batch.mine])
-                for part, sums in zip(batch.mine, rows[-1], strict=True):
-                    self(batch, part, sums)
-        return on_host(rows)
+                found.append([])
+                for part in batch.mine:
+                    self(batch, part, sums := Sums())
+                    found[-1].append(Part(sums, self._rows, batch.offsets[part]))
+        return [[part._replace(sums=on_host(part.sums)) for part in parts] for parts in found]
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else nullcontext()
@@ -83,27 +110,72 @@ class Measurer(torch.nn.Module):
 
     def _place(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            dtype = self._dtype if value.is_floating_point() else None
-            return value.to(device=self.device, dtype=dtype, non_blocking=True)
+            return self._cast(value.to(self.device, non_blocking=True))
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = copy.copy(value)
+            for field in dataclasses.fields(value):  # it may be frozen, or check its arguments
+                object.__setattr__(value, field.name, self.placed(getattr(value, field.name, None)))
+        elif isinstance(value, UserDict):  # as transformers' BatchEncoding is
+            value = copy.copy(value)
+            value.data = self.placed(value.data)
         return value.to(self.device) if hasattr(value, "to") else value
 
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._dtype and tensor.is_complex():
+            return tensor.to(self._dtype.to_complex())
+        return tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor
 
-def on_host(rows: list[list[Sums]]) -> list[list[Sums]]:
+
+def on_host(sums: Sums) -> Sums:
     """The same as Python floats. On a GPU this is where a leg waits for the device."""
-    return [
-        [{name: Sum(float(s.total), float(s.count)) for name, s in sums.items()} for sums in row]
-        for row in rows
-    ]
+    return {name: Sum(float(each.total), float(each.count)) for name, each in sums.items()}
+
+
+def whole_batch(parts: Sequence[Part]) -> Step:
+    """One batch's evaluation, from its micro-batches in any order."""
+    offsets = [offset for part in parts for offset in part.offsets]
+    if any(part.rows.keys() != parts[0].rows.keys() for part in parts):
+        raise InputError("measure() must give the same ds.Rows for every batch")
+    rows = {
+        name: Rows.joined([part.rows[name] for part in parts]).in_order(offsets)
+        for name in parts[0].rows
+    }
+    return Step(len(offsets), added(part.sums for part in parts), rows=rows)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Not sparse, and not one of the 8-bit floats, which few kernels and no collective know."""
+    eight_bit = tensor.is_floating_point() and tensor.dtype.itemsize == 1
+    return tensor.layout == torch.strided and not eight_bit
+
+
+def _rows_on_host(name: str, rows: Rows, samples: int) -> Rows:
+    values = rows.values
+    if (shape := tuple(values.shape[:1]) if hasattr(values, "shape") else (len(values),)) != (
+        samples,
+    ):
+        raise InputError(
+            f"measure(): {name!r} must have one entry for each of the {samples} samples, "
+            f"not {shape[0] if shape else 'a single number'}"
+        )
+
+    def copied(value: Any) -> Any:
+        """A view would keep all that it was cut from."""
+        return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+    return Rows(copied(values) if isinstance(values, torch.Tensor) else [*map(copied, values)])
 
 
 def _plain(value: Any) -> Any:
     return value.detach().reshape(()) if isinstance(value, torch.Tensor) else value
 
 
-def _checked(measured: Any) -> Mapping[str, Sum]:
+def _checked(measured: Any) -> Mapping[str, Any]:
     if not isinstance(measured, Mapping) or "loss" not in measured:
         raise InputError('measure() must return a mapping such as {"loss": ds.Sum(total, count)}')
     for name, value in measured.items():
+        if isinstance(value, Rows) and name != "loss":
+            continue
         if not isinstance(value, Sum):
             raise InputError(f"measure(): {name!r} must be a ds.Sum(total, count)")
         for number in (value.total, value.count):

@@ -8,6 +8,7 @@ not means, so they return helper sums to unpack, which `summarize` turns into th
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,10 +102,12 @@ def error(scores: Tensor, target: Tensor) -> Sum:
     return Sum(right.count - right.total, right.count)
 
 
-def summarize(sums: Mapping[str, Sum]) -> dict[str, float]:
+def summarize(sums: Mapping[str, Any]) -> dict[str, float]:
     """The mean of each sum, and in place of helper sums the metric that they stand for."""
     metrics = {}
     for name, value in sums.items():
+        if not isinstance(value, Sum):  # ds.Rows, which only the task can make sense of
+            continue
         if name.endswith(_SQUARES):
             metrics[name.removesuffix(_SQUARES)] = math.sqrt(value.mean)
         elif name.endswith(_MOMENTS[0]):

@@ -43,10 +43,13 @@ def state_keys(config: OptimizerConfig, dimensions: int) -> set[str]:
     return set(optimizer.state[parameter])
 
 
-def build_optimizer(
-    config: OptimizerConfig, parameters: Sequence[torch.nn.Parameter]
-) -> torch.optim.Optimizer:
+def build_optimizer(config: OptimizerConfig, chosen: Sequence[Any]) -> torch.optim.Optimizer:
+    """`chosen` holds parameters, or groups of them as torch takes those."""
     name = config.name.lower()
+    groups = _as_groups(chosen)
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    if not parameters:
+        raise InputError("optimizer() returned groups with no parameter in them")
     arguments: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value
         for key, value in config.arguments.items()
@@ -59,10 +62,23 @@ def build_optimizer(
     if name == "sgd" and config.momentum_time_constant:
         arguments["momentum"] = 0.5  # any above zero: each step sets the real one
     try:
-        optimizer: torch.optim.Optimizer = _KINDS[name](parameters, lr=config.lr, **arguments)  # type: ignore[call-arg]
+        optimizer: torch.optim.Optimizer = _KINDS[name](groups, lr=config.lr, **arguments)  # type: ignore[call-arg]
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(f"optimizer: {config.name} refuses {config.arguments}: {error}") from None
-    if from_zero and arguments.get("momentum"):
-        for parameter in parameters:
+    for group in optimizer.param_groups if from_zero else ():
+        for parameter in group["params"] if group["momentum"] and not group["dampening"] else ():
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+def _as_groups(chosen: Sequence[Any]) -> list[dict[str, Any]]:
+    if all(isinstance(each, torch.Tensor) for each in chosen):
+        return [{"params": list(chosen)}]
+    if not all(isinstance(each, dict) and "params" in each for each in chosen):
+        raise InputError(
+            "optimizer() must return None, an optimiser, a list of them, or parameter groups such "
+            f'as [{{"params": ..., "lr": 0.1}}] (got a {type(chosen[0]).__name__})'
+        )
+    given = [group["params"] for group in chosen]
+    lists = [[each] if isinstance(each, torch.Tensor) else list(each) for each in given]
+    return [group | {"params": each} for group, each in zip(chosen, lists, strict=True)]

@@ -1,29 +1,36 @@
 """One rank's copy of the model, and what it does for each command."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from distsess.control.commands import Diagnose, Diagnosis, Evaluate, Leg, Step, Train
+from distsess.control.commands import Diagnose, Diagnosis, Evaluate, Leg, Omit, Step, Train
 from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.spikes import batch_weight
 from distsess.control.sums import Sums, added
+from distsess.control.timeline import Progress
 from distsess.control.weights import Weights
+from distsess.engine.agreement import Agreement
+from distsess.engine.buffers import KeptBuffers
 from distsess.engine.diagnoser import Diagnoser
-from distsess.engine.gradients import AllReduce, FixedTree
 from distsess.engine.group import Group
 from distsess.engine.guard import Guard
+from distsess.engine.hook import Hook
 from distsess.engine.loader import Batch, Epoch, SplitReader, TrainingBatches
-from distsess.engine.measurer import Measurer, on_host
+from distsess.engine.measurer import Measurer, on_host, whole_batch
+from distsess.engine.seeding import seed_generators
+from distsess.engine.state import TrainState
 from distsess.engine.stepper import Stepper
+from distsess.engine.strategy import strategy_for
 from distsess.engine.task import Dataset, Task
-from distsess.engine.weights import Capturer, load_model, unpacked
+
+T = TypeVar("T")
 
 
 class Replica:
@@ -34,19 +41,19 @@ class Replica:
         datasets: Mapping[str, Dataset],
         group: Group,
         device: torch.device,
+        hooks: Sequence[Hook] = (),
     ) -> None:
         config, self._plan, self.group = plan.config, plan, group
         self.measurer = Measurer(task, config, plan.seed, device)
         self.model = self.measurer.model
-        self.stepper = Stepper(task, self.model, config.optimizer)
-        self._capturer = Capturer()
-        self._gradients = (
-            FixedTree(self.measurer, group)
-            if config.reproducible
-            else AllReduce(self.measurer, group, config.cluster.compression)
-        )
+        self.state = TrainState(task, self.model, config.optimizer, hooks)
+        self._stepper = Stepper(self.state.optimizers, config.optimizer)
+        self._strategy = strategy_for(config, self.measurer, self.state, group)
+        self._forget_buffers()
+        self.agreement = Agreement(self.model, group, must_hold=config.reproducible)
+        self._is_storable, self._is_shared = False, config.reproducible or group.size > 1
 
-        epoch = Epoch(datasets["train"])
+        epoch = Epoch(datasets["train"], plan.seed)
         # In training, BatchNorm refuses a micro-batch of one sample.
         normalised = any(isinstance(module, _BatchNorm) for module in self.model.modules())
 
@@ -78,7 +85,7 @@ class Replica:
 
     def train(self, command: Train) -> Leg:
         self.measurer.train()
-        guard = Guard(self.measurer.stored_buffers, self.measurer.device, command.peaks)
+        guard = Guard(self._buffers, self.measurer.device, command.peaks, bool(self.state.hooks))
         sizes, rows, data_seconds = [], [], 0.0
         asked = time.perf_counter()
         for batch in self._batches.take(command.start, command.sample_budget, command.updates):
@@ -90,7 +97,11 @@ class Replica:
                 break
             asked = time.perf_counter()
         taken, halted = guard.finish()
-        totals = self._add(on_host(rows[: len(taken)]))
+        if taken and not self._is_storable:  # now, and not after minutes of work
+            self.state.check_storable()
+            self._is_storable = True
+        mine = [list(map(on_host, parts)) for parts in rows[: len(taken)]]
+        totals = map(added, self._by_batch(mine))
         steps = [
             Step(size, sums, norm, (loss * weight, norm * weight))
             for (size, weight), sums, (loss, norm) in zip(sizes, totals, taken, strict=False)
@@ -98,15 +109,30 @@ class Replica:
         return Leg(steps, data_seconds, halted)
 
     def _update(self, batch: Batch, scale: float, guard: Guard, weight: float) -> list[Sums]:
-        """Returns this rank's sums."""
+        """One whole update. Returns this rank's sums."""
         self.model.zero_grad()
+        self._run_hooks("before_update", batch.start)
         guard.before_update()
-        rows = self._gradients.backward(batch)
+        rows = self._strategy.backward(batch)
         loss, count = self._whole_loss(batch, rows)
         guard.measured(loss, count, weight)
         factor = self._plan.rates.factor(batch.start) * scale
-        self.stepper.step(count, self._gradients.multiplier(batch), batch.size, factor, guard)
+        if self.state.optimizers.may_draw and self._is_shared:
+            seed_generators("optimizer", self._plan.seed, batch.start.updates, device=count.device)
+        self._stepper.step(count, self._strategy.multiplier(batch), batch.size, factor, guard)
+        if self.state.hooks and not guard.halted:
+            self._run_hooks("after_update", batch.start.after(batch.size))
         return rows
+
+    def omit(self, command: Omit) -> None:
+        self._run_hooks("before_update", command.start)
+
+    def _run_hooks(self, moment: str, progress: Progress) -> None:
+        if self.state.hooks:
+            self.measurer.train()  # each time, so that where a leg begins cannot matter
+            seed_generators(moment, self._plan.seed, progress.updates, device=self.measurer.device)
+            for hook in self.state.hooks:
+                getattr(hook, moment)(self.model, progress)
 
     def _whole_loss(self, batch: Batch, rows: list[Sums]) -> tuple[torch.Tensor, ...]:
         # A row for each micro-batch: adding zeros is exact, so the deal cannot change the sum.
@@ -119,39 +145,30 @@ class Replica:
         return table.sum(0).unbind()
 
     def diagnose(self, command: Diagnose, still_alive: Callable[[], None]) -> Diagnosis:
-        gradients = self._gradients.unshared
+        gradients = self._strategy.unshared
         return Diagnoser(command, self.measurer, self._training, gradients, still_alive).diagnosis()
 
     def evaluate(self, command: Evaluate) -> Leg:
         if command.start.updates == 0:
-            self.group.broadcast_tensors(self.measurer.stored_buffers())
+            self.group.broadcast_tensors(self.measurer.stored_buffers().values())
         timeline, reader = self._plan.evaluation(command.split), self._evaluation[command.split]
         places = list(islice(timeline.batches(command.start), command.batches))
-        sums = self._add(self.measurer.evaluate(map(reader.__getitem__, places)))
-        return Leg([Step(size, each) for (_, size), each in zip(places, sums, strict=False)])
+        with self.state.evaluating():
+            mine = self.measurer.evaluate(map(reader.__getitem__, places))
+        return Leg(list(map(whole_batch, self._by_batch(mine))))
 
-    def _add(self, rows: list[list[Sums]]) -> list[Sums]:
-        """Each batch's sums over all ranks, on rank 0. Other ranks get nothing."""
-        by_batch = zip(*self.group.gather(rows), strict=True)
-        return [added(sums for parts in ranks for sums in parts) for ranks in by_batch]
+    def _by_batch(self, mine: list[list[T]]) -> list[list[T]]:
+        """Each batch's micro-batches from all ranks, on rank 0. Other ranks get nothing."""
+        by_batch = zip(*self.group.gather(mine), strict=True)
+        return [[part for parts in ranks for part in parts] for ranks in by_batch]
 
-    def capture(self) -> Weights | None:
-        """A copy of the state, or None if it is not finite. A buffer may hold infinite masks."""
-        with torch.no_grad():
-            sums = [_wide_sum(parameter) for parameter in self.model.parameters()]
-            broken = [buffer.isnan().any() for buffer in self.measurer.stored_buffers()]
-        if not all(total.isfinite() for total in sums) or any(broken):
-            return None
-        state = {"model": self.model.state_dict(), "optimizer": self.stepper.state_dict()}
-        return self._capturer.capture(state)
+    def restore(self, weights: Weights, amended: bool) -> None:
+        self.state.restore(weights, amended)
+        self._forget_buffers()
 
-    def restore(self, weights: Weights, amended: bool = False) -> None:
-        load_model(self.model, weights)
-        self.stepper.load_state_dict(unpacked(weights, "optimizer"), amended)
+    def _forget_buffers(self) -> None:
+        """Or a load would make every constant look as if training wrote to it."""
+        self._buffers = KeptBuffers(self.measurer.stored_buffers, spare_constants=True)
 
     def close(self) -> None:
         self._batches.close()
-
-
-def _wide_sum(tensor: Any) -> torch.Tensor:
-    return tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))  # type: ignore[no-any-return]

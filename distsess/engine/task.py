@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch.utils.data import default_collate
@@ -11,6 +11,9 @@ from torch.utils.data import default_collate
 from distsess.control.sums import Sum
 from distsess.engine import metrics
 from distsess.errors import InputError
+
+if TYPE_CHECKING:
+    from distsess.engine.across import Rows
 
 
 class Dataset(Protocol):
@@ -35,6 +38,9 @@ class Task(ABC):
     seed: int = 0
     """The run's seed. It is set before `prepare`."""
 
+    _holds_out = False
+    """Whether the validation rows are drawn from the training file by their position."""
+
     @cached_property
     def assets(self) -> dict[str, Any]:
         """What `prepare` fitted, such as a vocabulary, as JSON-like data.
@@ -52,7 +58,7 @@ class Task(ABC):
         """The "train", "validation" or "test" data, or None if there is none."""
 
     @abstractmethod
-    def measure(self, model: Any, batch: Any) -> Mapping[str, Sum]:
+    def measure(self, model: Any, batch: Any) -> Mapping[str, "Sum | Rows"]:
         """Named sums over one micro-batch, with their counts. "loss" is trained on."""
 
     def prepare(self) -> None:  # noqa: B027
@@ -77,12 +83,15 @@ class Task(ABC):
         """The relative cost of each sample, so that workers can be dealt equal loads."""
         return None
 
-    def summarize(self, sums: Mapping[str, Sum]) -> dict[str, float]:
+    def summarize(self, sums: Mapping[str, Any]) -> dict[str, float]:
         """Metrics from sums that are already added over all workers. The default takes means."""
         return metrics.summarize(sums)
 
-    def optimizer(self, model: Any) -> torch.optim.Optimizer | None:
-        """Your own optimiser, or None for the configured one. Schedules and annealing scale it."""
+    def optimizer(self, model: Any) -> Any:
+        """Your own optimiser, a list of them, or parameter groups for the configured one.
+
+        None gives that all the parameters. Schedules and annealing scale every rate.
+        """
         return None
 
     def read(self, path: str) -> Dataset:

@@ -1,10 +1,13 @@
 """Copies torch state to host arrays and back, with no pickle."""
 
-from collections import defaultdict
+import copy
+import io
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import quote
 
+import numpy as np
 import torch
 
 from distsess.control.weights import Array, Weights
@@ -34,8 +37,13 @@ class Capturer:
         return Weights(structure, arrays)
 
 
+def check_storable(state: Mapping[str, Any]) -> None:
+    for part, value in state.items():
+        _encode(value, part, {})
+
+
 def unpacked(weights: Weights, part: str) -> Any:
-    """The `model` or `optimizer` state. Its tensors share memory with `weights`."""
+    """One part of the state. Its tensors share memory with `weights`."""
     return _decode(weights.structure[part], weights.arrays)
 
 
@@ -44,10 +52,12 @@ def load_model(model: torch.nn.Module, weights: Weights, without: Collection[str
     stored = {name: v for name, v in unpacked(weights, "model").items() if name not in without}
     state = model.state_dict()
     version_numbers = getattr(state, "_metadata", None)
-    state = type(state)(stored | {name: state[name] for name in without if name in state})
-    state._metadata = version_numbers  # type: ignore[attr-defined]
+    # A module keeps its extra state as it is given, which must not be the snapshot's own memory.
+    extra = {name: copy.deepcopy(v) for name, v in stored.items() if name.endswith("_extra_state")}
+    merged = OrderedDict(stored | extra | {name: state[name] for name in without if name in state})
+    merged._metadata = version_numbers  # type: ignore[attr-defined]
     try:
-        model.load_state_dict(state)
+        model.load_state_dict(merged)
     except RuntimeError as error:
         raise InputError(f"the task's model does not fit the stored weights. {error}") from None
 
@@ -70,32 +80,82 @@ def misfits(model: torch.nn.Module, weights: Weights, cast: bool = True) -> dict
 def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     """`value` as JSON. Its tensors go to `tensors`."""
     match value:
-        case torch.Tensor():
+        case torch.Tensor() if value.layout == torch.strided and not value.is_quantized:
             tensors[path] = value
             return {"$array": path}
-        case Mapping():
-            items = {
-                key: _encode(item, f"{path}/{quote(str(key), safe='')}", tensors)
-                for key, item in value.items()
-            }
-            plain = all(isinstance(key, str) and not key.startswith("$") for key in items)
-            return items if plain else {"$items": [list(item) for item in items.items()]}
-        case list() | tuple():
-            entries = [_encode(entry, f"{path}/{at}", tensors) for at, entry in enumerate(value)]
-            return entries if isinstance(value, list) else {"$tuple": entries}
-        case None | bool() | int() | float() | str():
+        case torch.Tensor() if not value.is_quantized:
+            entries = value.detach().to_sparse_coo()
+            pieces = [entries._indices(), entries._values(), list(value.shape)]
+            facts = [str(value.layout).removeprefix("torch."), entries.is_coalesced()]
+            return {"$sparse": _encode([*pieces, *facts], path, tensors)}
+        case None | bool() | int() | float() | str() if not isinstance(value, np.generic):
             return value
-    raise InputError(f"{path}: a snapshot holds tensors and JSON, not {type(value).__name__}")
+        case np.ndarray() | np.generic() if value.dtype.kind in "biufc":
+            kind = "$numpy" if isinstance(value, np.ndarray) else "$numpy_scalar"
+            return {kind: _encode(torch.from_numpy(np.array(value)), path, tensors)}
+        case np.str_():
+            return str(value)
+        case bytes() | io.BytesIO():
+            kind, data = (
+                ("$bytes", value) if isinstance(value, bytes) else ("$io", value.getvalue())
+            )
+            return {kind: _encode(np.frombuffer(data, np.uint8), path, tensors)}
+        case torch.dtype():
+            return {"$dtype": str(value).removeprefix("torch.")}
+        case Mapping() if not any(isinstance(key, torch.Tensor) for key in value):
+            items = [
+                [_encode(key, path, {}), _encode(item, f"{path}/{_quoted(key)}", tensors)]
+                for key, item in value.items()
+            ]
+            plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
+            return dict(items) if plain else {"$items": items}
+        case list():
+            return [_encode(entry, f"{path}/{at}", tensors) for at, entry in enumerate(value)]
+        case tuple():
+            return {"$tuple": _encode(list(value), path, tensors)}
+        case set():
+            return {"$set": _encode(sorted(value, key=repr), path, tensors)}
+        case deque():
+            return {"$deque": _encode(list(value), path, tensors), "most": value.maxlen}
+    kind = "a mapping keyed by tensors" if isinstance(value, Mapping) else type(value).__name__
+    raise InputError(
+        f"{path}: a snapshot holds tensors, arrays, bytes and JSON-like data, and no pickle, so "
+        f"not {kind}. Have its owner's state_dict turn it into those."
+    )
+
+
+def _quoted(key: Any) -> str:
+    return quote(str(key), safe="")
 
 
 def _decode(value: Any, arrays: Mapping[str, Array]) -> Any:
     match value:
         case {"$array": path}:
             return torch.from_numpy(arrays[path].data).view(getattr(torch, arrays[path].dtype))
+        case {"$sparse": encoded}:
+            *pieces, layout, coalesced = _decode(encoded, arrays)
+            entries = torch.sparse_coo_tensor(
+                *pieces, is_coalesced=coalesced, check_invariants=True
+            )
+            return entries.to_sparse(layout=getattr(torch, layout))
+        case {"$numpy": encoded}:
+            return _decode(encoded, arrays).numpy()
+        case {"$numpy_scalar": encoded}:
+            return _decode(encoded, arrays).numpy()[()]
+        case {"$bytes": encoded}:
+            return _decode(encoded, arrays).tobytes()
+        case {"$io": encoded}:
+            return io.BytesIO(_decode(encoded, arrays).tobytes())
+        case {"$dtype": name}:
+            return getattr(torch, name)
         case {"$items": items}:
-            return {key: _decode(item, arrays) for key, item in items}
+            return dict(_decode(items, arrays))
         case {"$tuple": entries}:
             return tuple(_decode(entries, arrays))
+        case {"$set": entries}:
+            return set(_decode(entries, arrays))
+        case {"$deque": entries, "most": most}:
+            return deque(_decode(entries, arrays), most)
         case dict():
             return {key: _decode(item, arrays) for key, item in value.items()}
         case list():

@@ -42,6 +42,7 @@ def _write_safetensors(loaded: LoadedRun, folder: Path) -> None:
             raise InputError(f"safetensors holds only dense tensors, and {name} is not one")
         # Tied weights are written under each name, so that a plain `load_state_dict` takes them.
         memory = value.untyped_storage().data_ptr()
+        name = name.replace("_orig_mod.", "")  # torch.compile's wrapper is no part of the model
         tensors[name] = (value.clone() if memory in stored else value).contiguous()
         stored.add(memory)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

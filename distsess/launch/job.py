@@ -1,12 +1,13 @@
 """What a worker is given, and what every way of starting workers offers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from distsess.control.criterion import Statistic
 from distsess.control.events import Callback, Event
 from distsess.control.plan import Plan
+from distsess.engine.hook import Hook
 from distsess.engine.task import Dataset, Task
 from distsess.launch.interrupts import Interrupts
 
@@ -18,6 +19,7 @@ class Job:
     callbacks: list[Callback]
     statistic: Statistic
     recipe: dict[str, Any]
+    hooks: Sequence[Hook] = ()
     session: str = ""
     profile: bool = False
     datasets: Mapping[str, Dataset] = field(default_factory=dict)

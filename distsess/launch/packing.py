@@ -9,23 +9,25 @@ from pathlib import Path
 
 import cloudpickle
 
+from distsess.engine.process_settings import adopt_process_settings, process_settings
 from distsess.errors import InputError
 from distsess.launch.job import Job
 
 
 def pack(job: Job) -> bytes:
     try:
-        return pickle.dumps((str(Path.cwd()), sys.path, cloudpickle.dumps(job)))
+        return pickle.dumps((str(Path.cwd()), sys.path, process_settings(), cloudpickle.dumps(job)))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(
-            f"the task and callbacks must be picklable to reach other workers: {error}. "
+            f"the task, hooks and callbacks must be picklable to reach other workers: {error}. "
             "Open files and connections inside their methods, not in __init__."
         ) from None
 
 
 def unpack(packed: bytes) -> Job:
-    """Relative paths and the user's modules then mean here what they meant in the driver."""
-    folder, paths, pickled = pickle.loads(packed)
+    """Relative paths, the user's modules and torch then mean here what they meant in the driver."""
+    folder, paths, settings, pickled = pickle.loads(packed)
+    adopt_process_settings(settings)
     with suppress(OSError):
         os.chdir(folder)
     sys.path += [path for path in (folder, *paths) if path not in sys.path]

@@ -50,7 +50,7 @@ def work(
     prove_access(folder, job.session, rank)
     with torch_settings(device, threads, config.reproducible):
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
-        with closing(Replica(job.plan, job.task, datasets, join(), device)) as replica:
+        with closing(Replica(job.plan, job.task, datasets, join(), device, job.hooks)) as replica:
             if rank == 0:
                 _lead(job, replica, host, folder)
             else:
@@ -69,7 +69,7 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
     assert config.tracking.every, "planning fixes it"
     with Writer(folder, attempt, last, config.checkpoint.keep) as writer:
         mirror = open_mirror(job, folder, last.manifest.run_id, writer.history())
-        ours: list[Callback] = [writer.note, partial(_question_metric, job.plan)]
+        ours: list[Callback] = [writer.note, partial(_question_metric, job.plan, replica)]
         ours += [mirror] if mirror else []
         ours += [Profiler(folder)] if job.profile else []
         callbacks = Callbacks([*ours, *job.callbacks], config.tracking.every)
@@ -78,7 +78,7 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
             last.manifest.state.continued(config, last.manifest.config),
             summarize=job.task.summarize,
             statistic=job.statistic,
-            base_rate=replica.stepper.base_rate,
+            base_rate=replica.state.optimizers.base_rates[0],
             cadences=[*callbacks.cadences, LIVE],
         )
         leader = Leader(coordinator, writer, callbacks, host, job.task.assets, job.recipe)
@@ -99,10 +99,12 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
                 mirror.close()
 
 
-def _question_metric(plan: Plan, event: Event) -> None:
+def _question_metric(plan: Plan, replica: Replica, event: Event) -> None:
     """A misspelt metric would otherwise go unnoticed until the first reading."""
     metric = plan.config.validation.metric
     if not (isinstance(event, Trained) and event.spent.updates == event.updates):
+        return
+    if replica.measurer.gives_rows:  # from which it may come, in evaluation only
         return
     if plan.validates and event.metrics and metric not in event.metrics:
         logger.warning(

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from distsess.control.events import Amended
+from distsess.control.state import Faults
 from distsess.engine.measurer import Measurer
 from distsess.engine.weights import misfits
 from distsess.errors import InputError
 from distsess.launch.job import Job
 from distsess.store.folder import Folder
 from distsess.store.manifest import Manifest
+from distsess.store.record import read_run
 from distsess.store.recovery import verified
 from distsess.store.snapshot import read_snapshot
 
@@ -26,16 +28,15 @@ def amend(
     manifest: Manifest, changes: Changes, job: Job, folder: Folder
 ) -> tuple[Manifest, Amended]:
     """The manifest to go on from, and the event for the history."""
-    if changes.get("init_from", (None, None))[1]:
-        raise InputError(
-            "init_from: a run that has begun cannot take other weights. Choose another run_dir."
-        )
+    _refuse_the_impossible(changes, job)
     state = copy.deepcopy(manifest.state)
     state.forget_faults()
     state.amended_at, state.misses = state.spent.updates, 0
     if not all(key.startswith("optimizer.") for key in changes):
         state.window = None  # its place or its readings belong to the old recipe
-    if not all(key.startswith(_LEAVE_READINGS_COMPARABLE) for key in changes):
+    # The paired test compares batch with batch, and their size follows `batch.size` by default.
+    regrouped = job.plan.config.validation.confidence and any("batch." in key for key in changes)
+    if regrouped or not all(key.startswith(_LEAVE_READINGS_COMPARABLE) for key in changes):
         _check_fit(manifest, job, folder)
         state.test = None
         if best := state.candidate:  # it is read again before anything is compared with it
@@ -43,7 +44,7 @@ def amend(
     if job.task.assets and any(key.startswith("task.") for key in changes):
         logging.getLogger("distsess").warning(
             "--amend: the weights depend on what the task fitted at the run's start, so that stays "
-            "as it is, whatever its arguments now say: %s",
+            "as it is, whatever its arguments now say: %s. To fit it again, pass --fresh instead.",
             ", ".join(job.task.assets),
         )
     at, listed = state.progress, {key: list(pair) for key, pair in changes.items()}
@@ -57,6 +58,45 @@ def amend(
         snapshots={role: manifest.snapshots[role] for role in state.snapshots},
     )
     return manifest, Amended(at.epoch, at.update, state.spent, state.learning_rate, listed)
+
+
+def _refuse_the_impossible(changes: Changes, job: Job) -> None:
+    if changes.get("init_from", (None, None))[1]:
+        raise InputError(
+            "init_from: a run that has begun cannot take other weights. Choose another run_dir."
+        )
+    if "seed" in changes:
+        raise InputError(
+            "seed: cannot be amended, since a random split would then put trained samples into "
+            "validation. Put it back, or pass --fresh."
+        )
+    if job.task._holds_out and any(
+        key.startswith(("samples in", "task.holdout")) for key in changes
+    ):
+        raise InputError(
+            "--amend: validation rows are held out by their position, so this would put trained "
+            "rows among them. Mend rows in place, keeping their number and order, or pass --fresh."
+        )
+    if "samples in train" in changes and "samples in validation" in changes:
+        logging.getLogger("distsess").warning(
+            "--amend: both splits changed in size. If the task draws them from one set, validation "
+            "may now hold samples that were trained on."
+        )
+
+
+def may_be_mended(manifest: Manifest, folder: Folder) -> bool:
+    """Whether `--amend` has work to do though the recipe shows no change, as after mending data.
+
+    Not while the run is merely interrupted: a job that always passes the flag must resume exactly.
+    """
+    if manifest.state.faults == Faults():
+        return False
+    if read_run(folder).result.state in ("failed", "finished"):
+        return True
+    logging.getLogger("distsess").info(
+        "--amend: the recipe is unchanged, so the run goes on as it is"
+    )
+    return False
 
 
 def _check_fit(manifest: Manifest, job: Job, folder: Folder) -> None:

@@ -1,6 +1,7 @@
 """What the configuration alone cannot show: faults in the task, and in the sizes of its data."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 
@@ -11,8 +12,10 @@ from distsess.control.state import State
 from distsess.control.timeline import Progress
 from distsess.control.windows import next_window
 from distsess.engine.cut import count_parts
+from distsess.engine.hook import Hook
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.redaction import hidden_keys
 
 logger = logging.getLogger("distsess")
 
@@ -26,6 +29,12 @@ def check_methods(task: Task) -> None:
                 f"task: {type(task).__name__}.{name} is a {type(value).__name__}, which hides the "
                 f"method Task.{name}(). Give that attribute another name."
             )
+
+
+def check_hooks(hooks: Sequence[object]) -> None:
+    for hook in hooks:
+        if not isinstance(hook, Hook):
+            raise InputError(f"hooks: expected instances of distsess.Hook (got {hook!r})")
 
 
 def check_sizes(plan: Plan) -> None:
@@ -54,6 +63,8 @@ def check_sizes(plan: Plan) -> None:
 
 def mention_surprises(plan: Plan) -> None:
     config = plan.config
+    if hidden := hidden_keys(config.given()):
+        logger.info("Taken for secrets, so neither stored nor compared: %s", ", ".join(hidden))
     if not plan.validates:
         logger.info("No validation: the state at the end of each epoch becomes the candidate.")
     elif (fits := _shortest_early_window(plan)) < config.validation.readings:

@@ -18,13 +18,14 @@ from distsess.control.plan import Plan
 from distsess.control.state import State
 from distsess.control.stoppers import finish_reason
 from distsess.engine.datasets import open_datasets
+from distsess.engine.hook import Hook
 from distsess.engine.optimizers import check_optimizer
 from distsess.engine.seeding import seed_generators
 from distsess.engine.task import Task
 from distsess.errors import InputError, suggestion
 from distsess.launch.job import Job
 from distsess.planning import checks, resolve
-from distsess.planning.amendment import amend
+from distsess.planning.amendment import amend, may_be_mended
 from distsess.planning.budgets import default_budget_warnings, zero_rate_warnings
 from distsess.planning.recipe import differences, recipe_of, without_secrets
 from distsess.store.aside import unfinished_move
@@ -65,12 +66,15 @@ def prepare(
     callbacks: Sequence[Callback],
     fresh: bool,
     amending: bool = False,
+    hooks: Sequence[Hook] = (),
 ) -> Prepared:
     config = resolve.with_environment(config)
     task, config = _task_of(config, task)
     checks.check_methods(task)
     statistic = _statistic_of(config)
     callbacks = [*map(_build_callback, config.callbacks), *callbacks]
+    hooks = [*map(_build_hook, config.hooks), *hooks]
+    checks.check_hooks(hooks)
     folder = Folder(config.run_dir, patient=True)
     folder.hasty.check_usable()
     fresh = fresh or not config.checkpoint.restore or bool(unfinished_move(folder))
@@ -100,29 +104,34 @@ def prepare(
     assert plan.config.tracking.every
     Callbacks(callbacks, plan.config.tracking.every).state_dict()  # checks cadences and state
 
-    recipe = recipe_of(plan, task, initial)
-    job = Job(plan, task, callbacks, statistic, recipe, datasets=datasets)
+    recipe = recipe_of(plan, task, hooks, initial)
+    job = Job(plan, task, callbacks, statistic, recipe, hooks, datasets=datasets)
     amendment = None
     if last and (begun or last.manifest.recipe == recipe):
         manifest = without_secrets(last.manifest)
     else:
         recorded = plan.config.recorded()
         manifest = Manifest(uuid.uuid4().hex, "running", None, recorded, recipe, State())
-    if changes := begun and differences(recipe, begun):
-        if not amending:
-            raise InputError(
-                f"{folder.display()} holds a run with another recipe:{listed_changes(changes)}\n"
-                "Put these back, pass --amend to go on with them, or pass --fresh to set the old "
-                "run aside."
-            )
-        manifest, amendment = amend(manifest, changes, job, folder)
     damage = [f"Falling back to an older commit: {each}" for each in last.problems] if last else []
     damage += last.losses if last else []
+    changes = differences(recipe, begun) if begun else {}
+    if changes and not amending:
+        raise InputError(
+            "".join(f"{line}\n" for line in damage)
+            + f"{folder.display()} holds a run with another recipe:{listed_changes(changes)}\n"
+            "Put these back, pass --amend to go on with them, or pass --fresh to set the old "
+            "run aside."
+        )
+    if amending and begun and (changes or may_be_mended(begun, folder)):
+        manifest, amendment = amend(manifest, changes, job, folder)
     own_optimizer = type(task).optimizer is not Task.optimizer
     surprises = [
         *default_budget_warnings(plan, manifest.state, config.stop.model_fields_set),
         *zero_rate_warnings(plan, manifest.state, own_optimizer),
     ]
+    state = manifest.state.continued(plan.config, manifest.config)
+    if amendment and (reason := finish_reason(plan, state)):
+        surprises.append(f"The run has ended ({reason}). Loosen that, under `stop`, to go on.")
     return Prepared(job, folder, fresh, commits, damage, surprises, manifest, amendment)
 
 
@@ -177,6 +186,10 @@ def _statistic_of(config: Config) -> Statistic:
         hint = suggestion(statistic, STATISTICS)
         raise InputError(f"validation.statistic: {statistic!r} is unknown; {hint}")
     return STATISTICS[statistic]
+
+
+def _build_hook(named: Named) -> Any:
+    return call_with(import_object(named.name, "hooks"), named.arguments, "hooks")
 
 
 def _build_callback(named: Named) -> Callback:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from distsess import files
 from distsess.control.config import Config
 from distsess.control.config_text import flattened
 from distsess.control.plan import Plan
+from distsess.engine.hook import Hook
 from distsess.engine.task import Task
 from distsess.redaction import HIDDEN, SHORTEST_VARIABLE, is_secret, redact_dotted, redact_tree
 from distsess.store.manifest import Manifest
@@ -28,7 +29,7 @@ _FREE = {
 }
 
 
-def recipe_of(plan: Plan, task: Task, initial: str | None) -> dict[str, Any]:
+def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None) -> dict[str, Any]:
     """By dotted key. `initial` is the hash of the weights that the run starts from."""
     config = plan.config
     digests = {uri: f"sha256 {files.digest(uri)}" for uri in _input_files(config, task)}
@@ -38,6 +39,10 @@ def recipe_of(plan: Plan, task: Task, initial: str | None) -> dict[str, Any]:
     recipe = flattened({key: recorded[key] for key in ("task", *_FIXED)})
     recipe = {key: value for key, value in recipe.items() if key not in _FREE}
     recipe["optimizer.name"] = config.optimizer.name.lower()
+    if hooks:  # by class, so that a hook's module may move
+        given: list[dict[str, Any]] = [*recorded["hooks"], *[{}] * (len(hooks) - len(config.hooks))]
+        names = (type(hook).__name__ for hook in hooks)
+        recipe["hooks"] = [each | {"name": n} for each, n in zip(given, names, strict=True)]
     recipe["init_from"] = initial
     for split in {"train", config.validation.split} & plan.samples.keys():
         recipe[f"samples in {split}"] = plan.samples[split]

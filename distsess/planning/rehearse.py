@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypedDict
 
-from distsess.control.commands import Evaluate, Train
+from distsess.control.commands import Evaluate, Train, whole_pass
 from distsess.control.config import Config
 from distsess.control.criterion import Criterion
 from distsess.control.plan import Plan
@@ -72,14 +72,15 @@ def _try_one_update(job: Job) -> int:
     config = job.plan.config
     share = config.batch.micro_size or -(-config.batch.schedule[0][1] // config.cluster.fewest)
     small = {"compile": False, "batch": {"micro_size": share, "loader_workers": 0}}
+    small["validation"] = {"batch_size": share}
     plan = replace(job.plan, config=config.updated(small))
     device = local_device("cpu" if config.cluster.address else config.cluster.device)
-    replica = Replica(plan, job.task, job.datasets, Group(), device)
+    replica = Replica(plan, job.task, job.datasets, Group(), device, job.hooks)
     if replica.train(Train(Progress(), 1, 1.0, share)).halted:
         _try_to_skip(job.plan, replica, share)
     if plan.validates:
         (batch,) = replica.evaluate(Evaluate(config.validation.split, Progress(), 1)).steps
-        Criterion(config.validation, job.statistic).reading(job.task.summarize(batch.sums))
+        Criterion(config.validation, job.statistic).reading(job.task.summarize(whole_pass([batch])))
     return sum(parameter.numel() for parameter in replica.model.parameters())
 
 

@@ -12,6 +12,7 @@ from distsess.control.events import (
     Started,
     Trained,
     Validated,
+    without_rows,
 )
 from distsess.control.result import Spent
 
@@ -20,7 +21,8 @@ RECORDED = (Started, Trained, Validated, RolledBack, Skipped, Amended, EpochEnde
 
 
 def encode_event(event: Event) -> bytes:
-    return json.dumps({"event": type(event).__name__, **asdict(event)}).encode() + b"\n"
+    fields = {key: value for key, value in asdict(without_rows(event)).items() if key != "rows"}
+    return json.dumps({"event": type(event).__name__, **fields}).encode() + b"\n"
 
 
 def decode_events(data: bytes) -> list[Event]:

@@ -58,8 +58,10 @@ class Holder:
         """None if only its heartbeat can tell."""
         if self.released:
             return False
-        if self.machine != _this_machine() or self.birth is None:
+        if self.machine != _this_machine():
             return None
+        if self.birth is None:  # format 1
+            return None if _birth_of(self.pid) else False
         ours = self.pid == os.getpid()
         if _birth_of(self.pid) != self.birth or (ours and self.session not in _held_here):
             return False

@@ -87,10 +87,11 @@ def candidate_file(run: str | Folder) -> Iterator[tuple[RunRecord, Path]]:
 def starting_point(run: str) -> Iterator[tuple[str, Path]]:
     """For `init_from`: the hash and the file of the candidate, or else of the newest state."""
     record = read_run(run, verify=("candidate",))
+    problems = record.problems
     if (role := "candidate") not in record.manifest.snapshots:
         record = read_run(run, verify=(role := "current",))
-    for problem in record.problems:
-        logging.getLogger("distsess").warning("init_from: using an older commit: %s", problem)
+    for problem in dict.fromkeys([*problems, *record.problems]):
+        logging.getLogger("distsess").warning("init_from: passing over a commit: %s", problem)
     if not (snapshot := record.manifest.snapshots.get(role)):
         raise InputError(f"init_from: {record.folder.display()} has committed no update yet")
     with verified(record.folder, snapshot.files[0]) as path:

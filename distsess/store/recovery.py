@@ -79,6 +79,8 @@ class _Search:
             if problems and not manifest.snapshots:
                 continue  # falling back to before the first update would be starting afresh
             faults = self._faults_in(manifest.files if roles is None else manifest.files_of(roles))
+            if not faults and usable and manifest.recipe != usable.manifest.recipe:
+                break  # training again from before an amendment would give another run
             if not faults:
                 return Recovered(stamp, manifest, self._with_lost_manifests(problems, roles))
             current = manifest.files_of(["current"])

@@ -43,15 +43,15 @@ def write_snapshot(path: Path, snapshot: Snapshot) -> None:
                 written[array].attrs["dtype"] = array.dtype
 
 
-def read_snapshot(path: Path, parts: tuple[str, ...] = ("model", "optimizer")) -> Snapshot:
-    """With the arrays of `parts` only."""
+def read_snapshot(path: Path, parts: tuple[str, ...] | None = None) -> Snapshot:
+    """With the arrays of `parts` only, or of all."""
     with path.open("rb") as stream, h5py.File(stream, "r") as file:
         check_version(int(file.attrs["format_version"]), str(path))
         structure, progress, config, assets = (
             json.loads(file[name][()].tobytes())
             for name in ("structure", "progress", "config", "assets")
         )
-        structure = {part: structure[part] for part in parts}
+        structure = {part: structure[part] for part in (structure if parts is None else parts)}
         arrays = {
             name: Array(np.asarray(file[name][()]), file[name].attrs["dtype"])
             for name in _array_names(structure)

@@ -79,7 +79,8 @@ def describe(event: Event) -> str | None:
             on = f" on training {listed_samples(event.samples)}" if event.samples else ""
             return f"Skipped {at}: the loss or gradient {_SKIP_CAUSES[event.cause]}{on}"
         case Amended():
-            return f"Amended the recipe at {at}:{listed_changes(event.changes)}"
+            changes = listed_changes(event.changes) or " skipped samples get another chance"
+            return f"Amended the recipe at {at}:{changes}"
         case EpochEnded():
             return (
                 f"Epoch {event.epoch} done at {clock(event.spent.seconds)}: {listed(event.metrics)}"

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from distsess.control.events import Committed, Event, Finished
+from distsess.control.events import Committed, Event, Finished, without_rows
 from distsess.redaction import redact
 from distsess.tracking.attachment import Attachment
 from distsess.tracking.sidecar import CallError, GoneError, Sidecar
@@ -84,7 +84,7 @@ class Mirror:
     def __call__(self, event: Event) -> None:
         if isinstance(event, Committed) or not self._thread.is_alive():
             return
-        self._events.append(event)
+        self._events.append(without_rows(event))
         if isinstance(event, Finished):
             finished = event.result.state == "finished"
             self._wait = LONGEST_WAIT if finished else BRIEF_WAIT

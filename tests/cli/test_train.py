@@ -30,6 +30,7 @@ def cli(tmp_path, monkeypatch, capfd):
     signal.signal(signal.SIGTERM, handler)
 
 
+@pytest.mark.slow
 def test_train_status_and_evaluate_agree(cli, tmp_path):
     config = write_config(tmp_path, callbacks=["builtins:print"], tracking={"every": "20 updates"})
     result, messages = cli("train", config, "--json")
@@ -46,6 +47,7 @@ def test_train_status_and_evaluate_agree(cli, tmp_path):
     assert "Nothing to stop" in cli("stop", "run")[1]
 
 
+@pytest.mark.slow
 def test_an_amendment_can_be_rehearsed_made_and_seen(cli, tmp_path):
     cli("train", config := write_config(tmp_path), "stop.max_updates=2")
     changed = (config, "stop.max_updates=4", "optimizer.lr=0.1")
@@ -55,6 +57,7 @@ def test_an_amendment_can_be_rehearsed_made_and_seen(cli, tmp_path):
     assert "optimizer.lr: 0.2 -> 0.1" in cli("status", "run")[0]
 
 
+@pytest.mark.slow
 def test_status_and_help_import_nothing_heavy(cli, tmp_path):
     cli("train", write_config(tmp_path), "stop.max_epochs=1")
     for arguments in (["status", "run"], ["--help"]):
@@ -63,6 +66,7 @@ def test_status_and_help_import_nothing_heavy(cli, tmp_path):
         assert not re.search(r"\| +(torch|ray|mlflow|h5py|pandas|matplotlib)$", imports, re.M)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -104,6 +108,7 @@ def test_a_dry_run_tries_the_task_and_writes_nothing(cli, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_penn_treebank_plan(cli, tmp_path):
     corpus = {"train": "ptb.train.txt", "validation": "ptb.valid.txt"}
     task = {split: str(shared(f"data/ptb/{name}")) for split, name in corpus.items()}

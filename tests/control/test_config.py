@@ -145,11 +145,13 @@ def test_the_recorded_configuration_reads_back_and_holds_no_secret(monkeypatch):
     assert ds.Config(**recorded).recorded() == recorded
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**12), st.sampled_from(["updates", "samples", "epochs", "seconds"]))
 def test_durations_read_back(amount, unit):
     assert Duration.parse(str(Duration(amount, unit))) == Duration(amount, unit)
 
 
+@pytest.mark.slow
 @given(
     st.from_regex(r"[019]{1,15}(\.[09]{1,2})?(e-?[019]{1,2})?", fullmatch=True)
     | st.text("019_.e-+ ", max_size=8),
@@ -169,6 +171,7 @@ scalars = (
 )
 
 
+@pytest.mark.slow
 @given(st.recursive(scalars, lambda v: st.lists(v) | st.dictionaries(st.text("abc"), v)))
 def test_yaml_reads_back(value):
     assert parse_yaml(yaml.safe_dump(value), "text") == value

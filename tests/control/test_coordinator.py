@@ -37,6 +37,7 @@ def verdicts(script):
     return [validation.improved for validation in script.state.validations]
 
 
+@pytest.mark.slow
 def test_penn_treebank_window():
     taken = []
     script = Script(

@@ -15,6 +15,7 @@ def test_the_order_and_the_seeds_are_part_of_the_format():
     assert derived_seed("step", 1, 1, 0, 0) == 1175054886909427745
 
 
+@pytest.mark.slow
 @given(st.integers(1, 3000), st.integers(0, 2**63 - 1), st.integers(1, 99), st.integers(1, 400))
 def test_every_sample_comes_once_however_the_epoch_is_read(size, seed, epoch, batch):
     whole = permuted(np.arange(size), size, (seed, epoch)).tolist()
@@ -38,6 +39,7 @@ def test_a_huge_data_set_needs_no_memory():
     assert 0.4 < np.mean(samples) / 10**15 < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [5, 70])
 def test_any_sample_is_as_likely_to_come_first(size):
     firsts = Counter(Order(size, 1).samples(epoch, 0, 1)[0] for epoch in range(1, 20 * size))

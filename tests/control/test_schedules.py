@@ -15,6 +15,7 @@ from distsess.control.timeline import Progress, Timeline
 units = st.sampled_from(["samples", "updates", "epochs"])
 
 
+@pytest.mark.slow
 @given(
     st.integers(9, 60),
     st.dictionaries(st.integers(1, 40), st.integers(1, 9), max_size=3),

@@ -24,6 +24,7 @@ def reload(script, command):
     script.restart()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reloading", [False, True])
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario["name"])
 def test_decisions_match(scenario, reloading):

@@ -60,6 +60,7 @@ def test_marks_in_different_columns_cannot_be_a_pair(tmp_path):
         rows_in(tmp_path, plain(rows, ","))  # the joined row would pass for a title
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delimiter", "\t,;|")
 @pytest.mark.parametrize("at", [2, 300])
 @pytest.mark.parametrize("order", [1, -1])
@@ -105,6 +106,7 @@ def test_a_quoted_file_whose_cell_looks_like_rows_is_read_with_a_warning(tmp_pat
 CELLS = st.lists(st.sampled_from(["x", '"x', 'x"', '"', '"x" y', 'x"y']), min_size=2, max_size=8)
 
 
+@pytest.mark.slow
 @SEEDED
 @given(CELLS, st.sampled_from("\t,;|"), st.permutations(range(3)))
 def test_no_row_vanishes(tmp_path, names, delimiter, order):

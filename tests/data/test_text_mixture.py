@@ -59,6 +59,7 @@ def test_a_cache_that_cannot_be_written_names_its_variable(tmp_path, monkeypatch
         cached_sequences(path, "x", [[1, 2]])
 
 
+@pytest.mark.slow
 def test_a_large_corpus_is_neither_held_nor_pickled(numbered):
     tracemalloc.start()
     mixture = Mixture([Corpus(numbered(50_000), 0.5)])

@@ -44,6 +44,7 @@ def losses_of(run_dir):
     return [event.metrics["loss"] for event in events if event.metrics]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "validation", "changes"),
     [
@@ -64,6 +65,7 @@ def test_workers_agree_with_a_plain_loop(tmp_path, workers, validation, changes)
     assert [each.value for each in result.validations] == pytest.approx(readings, rel=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 7, 100])
 def test_a_reading_does_not_depend_on_its_batch_size(tmp_path, size):
     task, seen = Toy(dropout=0), []
@@ -74,6 +76,7 @@ def test_a_reading_does_not_depend_on_its_batch_size(tmp_path, size):
     assert (event.samples, event.metrics["validation"]["index"]) == (13, 6)
 
 
+@pytest.mark.slow
 def test_a_batch_that_counts_nothing_changes_nothing(tmp_path):
     """Sample 5 is empty, and weight decay or momentum would still move the weights."""
     changes = {"batch": {"size": 1, "shuffle": False}, "optimizer": {"weight_decay": 0.5}}
@@ -116,6 +119,7 @@ class Jittered:
         return index, x + noise, y
 
 
+@pytest.mark.slow
 def test_reproducible_gives_the_same_bytes_at_any_size(tmp_path):
     changes = {
         "reproducible": True,
@@ -127,6 +131,7 @@ def test_reproducible_gives_the_same_bytes_at_any_size(tmp_path):
     assert losses_of(tmp_path / "1") == losses_of(tmp_path / "3")
 
 
+@pytest.mark.slow
 def test_with_a_micro_size_dropout_does_not_depend_on_the_workers(tmp_path):
     changes = {"batch": {"micro_size": 1}, "precision": "float64", **ONE_READING}
     for workers in (1, 3):
@@ -141,6 +146,7 @@ class Augmented(Awkward):
         return model
 
 
+@pytest.mark.slow
 def test_augmentation_and_unused_parameters_do_not_depend_on_the_cut(tmp_path):
     changes = {"precision": "float64", **ONE_READING}
     for workers in (1, 2):
@@ -148,6 +154,7 @@ def test_augmentation_and_unused_parameters_do_not_depend_on_the_cut(tmp_path):
     assert losses_of(tmp_path / "2") == pytest.approx(losses_of(tmp_path / "1"), rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["fp16", "bf16"])
 def test_compressed_gradients_stay_close(tmp_path, compression):
     task, cluster = Toy(dropout=0), {"compression": compression}
@@ -170,6 +177,7 @@ class Steep(ds.Task):
         return {"loss": ds.Sum(model(batch).sum(), len(batch))}
 
 
+@pytest.mark.slow
 def test_fp16_compression_takes_a_large_batch(tmp_path):
     changes = {"batch": {"size": 64}, "stop": {"max_epochs": 2}, "cluster": {"compression": "fp16"}}
     train_on(2, tmp_path, Steep(), optimizer={"name": "sgd", "lr": 2**-13}, **changes)

@@ -50,6 +50,7 @@ def test_a_random_split_does_not_overlap():
     assert sorted(splits["train"].indices + splits["validation"].indices) == list(range(44))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "split"), [(Augmented(), "validation"), (Drifting(), "train")])
 def test_subsets_and_epoch_aware_data_resume_exactly(tmp_path, task, split):
     def crash(event):
@@ -81,6 +82,7 @@ class WithBuffers(Rows):
         return Cached()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_batch_norm_on_a_short_batch_and_a_growing_cache(tmp_path, reproducible):
     changes = {"batch": {"size": 8}, "stop": {"max_epochs": 1}, "reproducible": reproducible}
@@ -92,6 +94,7 @@ class Normalised(Rows):
         return torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1))
 
 
+@pytest.mark.slow
 def test_every_rank_reads_with_the_statistics_that_are_stored(tmp_path):
     changes = {"batch": {"size": 8}, "validation": {"readings": 1}, "stop": {"max_updates": 4}}
     result = train_on(2, tmp_path, task := Normalised(), **changes)

@@ -11,6 +11,7 @@ from distsess.cli.status import status
 from distsess.control.order import Order
 from distsess.control.spikes import Peaks
 from distsess.engine import guard
+from distsess.engine.buffers import KeptBuffers
 from distsess.engine.seeding import seed_generators
 from distsess.engine.weights import unpacked
 from distsess.planning.rehearse import rehearse
@@ -150,6 +151,7 @@ def test_a_diagnosis_leaves_no_trace_in_any_rank(tmp_path):
     assert (weights["rare"], weights["0.num_batches_tracked"]) == (1, 14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -174,7 +176,9 @@ def test_the_guard_reads_nothing_from_a_device():
     """Reading a tensor on the meta device raises."""
     model = torch.nn.BatchNorm1d(3, device="meta")
     number = torch.ones((), dtype=torch.float64, device="meta")
-    watch = guard.Guard(lambda: list(model.buffers()), number.device, Peaks((1.0, 1.0), 9))
+    watch = guard.Guard(
+        KeptBuffers(lambda: dict(model.named_buffers())), number.device, Peaks((1.0, 1.0), 9)
+    )
     for _ in range(3):
         watch.before_update()
         watch.measured(number, number, 1.0)
@@ -211,6 +215,7 @@ class SizesItsBuffer(Rows):
         return super().measure(model, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task",
     [
@@ -279,6 +284,7 @@ def test_a_run_that_trained_nothing_fails_until_its_data_is_mended(tmp_path):
     assert ds.TrainingSession(config, Rows(samples=6)).train(fresh=True).state == "finished"
 
 
+@pytest.mark.slow
 def test_a_spike_warns_and_following_the_warning_skips_it(tmp_path, capsys):
     task = Rows({Order(96, 1).samples(1, 80, 1)[0]: 100}, samples=96)
     assert train(tmp_path / "a", task, **PLAIN).skipped == []
@@ -305,6 +311,7 @@ def test_a_short_last_batch_is_no_spike(tmp_path):
     assert train(tmp_path, Flat(samples=2401), **PLAIN | changes).skipped == []
 
 
+@pytest.mark.slow
 def test_a_skip_reaches_every_reader(tmp_path, capsys):
     events = []
     result = train(tmp_path, Rows({8: math.nan}), [events.append], **PLAIN | IN_ORDER)

@@ -46,6 +46,7 @@ def test_two_steps(tmp_path, optimizer, expected, precision):
     assert ds.load(tmp_path, Line()).weight.item() == pytest.approx(expected, abs=2e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["Adadelta", "adafactor", "adagrad", "adam", "adamax", "asgd", "nadam", "radam", "rprop"],
@@ -93,6 +94,7 @@ def test_a_wrong_optimiser_is_named(config, message):
         check_optimizer(ds.OptimizerConfig(**config))
 
 
+@pytest.mark.slow
 def test_bf16_runs_under_autocast_and_keeps_float32_weights(tmp_path):
     class Watched(Toy):
         def measure(self, model, batch):

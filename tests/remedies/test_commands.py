@@ -85,6 +85,7 @@ EXPORT = "export own --task :Bare "
 MANIFEST = "manifest job.yaml --image i "
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "message", "remedy", "printed"),
     [

@@ -39,6 +39,7 @@ def commits(run):
     return [(stamp, read_manifest(folder, stamp)) for stamp in list_commits(folder)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [truncate, flip, remove])
 @pytest.mark.parametrize("part", ["manifest", "snapshot", "history"])
 def test_a_damaged_commit_falls_back_and_names_the_file(tmp_path, runs, damage, part, capsys):
@@ -54,6 +55,7 @@ def test_a_damaged_commit_falls_back_and_names_the_file(tmp_path, runs, damage, 
     assert f"older commit: {run / name} is" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip, remove])
 @pytest.mark.parametrize("directory", ["commits", "snapshots"])
 def test_with_nothing_intact_it_fails_and_deletes_nothing(tmp_path, runs, directory, damage):
@@ -69,6 +71,7 @@ def test_with_nothing_intact_it_fails_and_deletes_nothing(tmp_path, runs, direct
 NEVER_BETTER = {"validation": {"min_improvement": 9, "patience": None}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip, remove])
 @pytest.mark.parametrize("epochs", [2, 3])
 def test_a_lost_candidate_does_not_block_a_resume(tmp_path, damage, epochs, capsys):
@@ -86,6 +89,7 @@ def test_a_lost_candidate_does_not_block_a_resume(tmp_path, damage, epochs, caps
     assert (result.candidate.epoch, result.test["loss"]) == (epochs, pytest.approx(error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["centre", "history"])
 def test_nor_does_any_other_file_but_the_current_state(tmp_path, lost, capsys):
     def crash(event):
@@ -119,6 +123,7 @@ def test_a_damaged_candidate_is_never_loaded(tmp_path, runs):
         ds.load(run, Toy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lease.json", "history.csv", "attempts/00000002"])
 def test_files_outside_the_commits_do_not_matter(tmp_path, runs, name):
     run = shutil.copytree(runs[0], tmp_path / "run")
@@ -144,6 +149,7 @@ def test_a_copy_without_the_attempts_still_moves_forward(tmp_path, runs):
     assert read_run(str(run)).result.spent.updates == 26
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [1, 3])
 def test_retention_keeps_distinct_states_and_always_the_candidate(tmp_path, keep):
     (tmp_path / "snapshots").mkdir()
@@ -166,6 +172,7 @@ def test_a_damaged_commit_does_not_count_as_kept(tmp_path):
     assert [manifest.state.current for _, manifest in commits(tmp_path)] == [5, 4, 2]
 
 
+@pytest.mark.slow
 def test_retention_leaves_the_files_of_a_later_attempt(tmp_path):
     def plant(event):
         if isinstance(event, ds.Validated):

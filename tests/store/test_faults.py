@@ -63,6 +63,7 @@ def cut_power_at(monkeypatch, number):
     return done
 
 
+@pytest.mark.slow
 def test_a_power_cut_at_every_step(tmp_path, monkeypatch):
     unbroken, reached = train(tmp_path / "unbroken", **SHORT), []
     assert unbroken.rollbacks
@@ -83,6 +84,7 @@ def test_a_power_cut_at_every_step(tmp_path, monkeypatch):
     assert set(reached) == {0, 3, 5, 6, 7}
 
 
+@pytest.mark.slow
 def test_a_power_cut_at_every_step_of_fresh(tmp_path, monkeypatch):
     changes = {"stop": {"max_updates": 3}, "validation": {"readings": 3}}
     old = essence(train(tmp_path / "old", **changes))
@@ -135,6 +137,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "-l", disk], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root on Linux")
 @pytest.mark.parametrize("room", [0, 12_000])
 def test_a_full_disk_keeps_the_last_commit(tmp_path, small_disk, room):
@@ -151,6 +154,7 @@ def test_a_full_disk_keeps_the_last_commit(tmp_path, small_disk, room):
     assert essence(train(small_disk / "run")) == essence(train(tmp_path / "unbroken"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root on Linux")
 def test_a_full_cache_disk_is_named_and_left_as_it_was(tmp_path, small_disk, monkeypatch):
     (tmp_path / "text.txt").write_text("a b c d e f g h\n" * 150_000)

@@ -85,6 +85,7 @@ def test_of_simultaneous_starts_exactly_one_gets_the_folder(tmp_path):
     assert [race_for(str(tmp_path / str(n % 10)), starts=4) for n in range(30)] == [1] * 30
 
 
+@pytest.mark.slow
 def test_a_second_start_follows_the_advice_to_stop_the_first(folder):
     def intrude(event):
         if isinstance(event, ds.Trained) and event.spent.updates == 1:

@@ -62,6 +62,7 @@ def test_plain_h5py_reads_the_weights_and_they_give_the_hash(tmp_path):
     assert hashlib.sha256(data).hexdigest() == result.weights_sha256
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_opens_and_resumes(tmp_path):
     """It was interrupted inside a window, after a roll-back. Never write it again."""
     run = shutil.copytree(VERSION_1, tmp_path / "stored")

@@ -13,6 +13,7 @@ from tests.support.tables import saved
 LONG = "x" * 10**7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "key", "arguments"),
     [

@@ -50,6 +50,7 @@ def test_files_of_unequal_length_are_refused(tmp_path):
         task.dataset("train")
 
 
+@pytest.mark.slow
 def test_it_learns_to_rank(tmp_path):
     from distsess.candidate import open_candidate
 
@@ -68,6 +69,7 @@ def test_it_learns_to_rank(tmp_path):
     assert sum(len(outputs["similarity"]) for outputs in batches) == 100
 
 
+@pytest.mark.slow
 def test_a_kill_and_a_resize_give_the_bits_of_one_worker(tmp_path):
     task = Dssm(train=pair(tmp_path, "t", 30, 0), validation=pair(tmp_path, "v", 7, 1), layers=[8])
     changes = {"reproducible": True, "optimizer": {"lr": 0.01}, "stop": {"max_epochs": 3}}

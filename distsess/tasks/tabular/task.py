@@ -36,6 +36,7 @@ class Tabular(Task):
 
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
+        self._holds_out = bool(self.options.holdout and not self.options.validation)
         self._parsed: tuple[Any, Schema] | None = None
         self._unknown_as_zero = False
 
@@ -145,8 +146,7 @@ class Tabular(Task):
         return torch.split(output.to(torch.promote_types(output.dtype, torch.float32)), widths, 1)
 
     def _side(self, split: str) -> Side | None:
-        holds_out = self.options.holdout and not self.options.validation
-        if holds_out and split in ("train", "validation"):
+        if self._holds_out and split in ("train", "validation"):
             return self.options.holdout, self.seed, split == "validation"
         return None
 

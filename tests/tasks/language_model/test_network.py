@@ -22,6 +22,7 @@ def built(request, tmp_path):
     return task, model, whole(task, task.read(path))
 
 
+@pytest.mark.slow
 def test_the_fast_step_is_the_plain_one(built):
     """The plain one takes each sentence alone and whole, through every word's probability."""
     task, model, batch = built

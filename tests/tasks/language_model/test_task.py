@@ -78,6 +78,7 @@ def test_perplexity_overflows_to_infinity():
     assert LanguageModel(train="a").summarize({"loss": Sum(1e4, 2)})["perplexity"] == math.inf
 
 
+@pytest.mark.slow
 def test_samples_follow_the_model_and_the_temperature(tmp_path):
     task, model = prepared(write(tmp_path / "a.txt", ["a b"]), exclude_unk=True)
     unigram(task, model, {"a": 0.3, "b": 0.1, "<s>": 0.3, "<unk>": 0.3})
@@ -119,6 +120,7 @@ def test_bad_arguments_are_explained(tmp_path, monkeypatch, arguments, message):
         prepared(**{"train": "a.txt", **arguments})[0].dataset("train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ptb.valid.txt", "ptb.test.txt"])
 def test_counts_agree_with_theanolm(name):
     corpora = json.loads(shared("traces/theanolm.json").read_text())["corpus"]
@@ -134,6 +136,7 @@ def test_counts_agree_with_theanolm(name):
         assert counted[0] == case["predicted_tokens"] == counted[1] + case["predicted_unk"]
 
 
+@pytest.mark.slow
 def test_the_shipped_configs_are_comparable_with_theanolm(monkeypatch):
     monkeypatch.chdir(shared("data/ptb").parents[1])
     for name in ("ptb.yaml", "ptb-theanolm.yaml"):

@@ -209,6 +209,7 @@ def test_a_cntk_binary_file_sets_the_batch_size(tmp_path):
     assert whole(task.dataset("train")).targets[0].ravel().tolist() == [1, 0, 1, 0, 1, 0, 1]
 
 
+@pytest.mark.slow
 def test_more_rows_take_no_more_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(csv_reader, "CHUNK_VALUES", 2000)
     peaks = []

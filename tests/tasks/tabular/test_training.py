@@ -19,6 +19,7 @@ def trained(run_dir, task, **settings):
     return ds.TrainingSession(config).train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "good"),
     [("table", lambda accuracy: accuracy > 0.9), ("table-regression", lambda mae: mae < 1.5)],
@@ -40,6 +41,7 @@ def test_a_file_of_unknown_classes_has_no_loss(tmp_path, capsys):
     assert "loss nan (over 0)\naccuracy 0 (over 40)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_convolution_example_is_short_and_learns(tmp_path):
     path = ROOT / "examples/convolution.py"
     assert len(path.read_text().splitlines()) < 40
@@ -61,6 +63,7 @@ def sequences(path, count, seed):
     return saved(path, "\n".join(lines))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float64", "bf16"])
 def test_an_lstm_reads_sparse_sequences_beside_other_inputs(tmp_path, precision):
     task = {"train": sequences(tmp_path / "t.ctf", 400, 0), "target": "class"}
@@ -68,6 +71,7 @@ def test_an_lstm_reads_sparse_sequences_beside_other_inputs(tmp_path, precision)
     assert result.candidate.value > 0.9
 
 
+@pytest.mark.slow
 def test_iris_needs_only_its_files_and_target(tmp_path):
     files = {
         split: shared(f"data/tables/iris.{split[:5]}.ctf") for split in ("train", "validation")

@@ -1,0 +1,140 @@
+"""Everything on a rank that training changes, and that a snapshot must therefore hold."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from distsess.control.config import OptimizerConfig
+from distsess.control.weights import Weights
+from distsess.engine.hook import Hook
+from distsess.engine.optimizer_set import OptimizerSet
+from distsess.engine.task import Task
+from distsess.engine.weights import Capturer, check_storable, load_model, unpacked
+from distsess.errors import InputError
+
+
+class TrainState:
+    """Its parts are `model`, which is what is evaluated, `optimizer` and `training`."""
+
+    def __init__(
+        self, task: Task, model: torch.nn.Module, config: OptimizerConfig, hooks: Sequence[Hook]
+    ) -> None:
+        self.model, self.hooks = model, list(hooks)
+        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._trainable_at_first = {n for n, p in self._parameters.items() if p.requires_grad}
+        if not self._trainable_at_first:
+            raise InputError("the task's model has no parameter to train")
+        self._set_thawed(set())
+        self.optimizers = OptimizerSet(task, model, config, self.trained)
+        self._capturer = Capturer()
+        self._never_finite = set(self._not_finite(model.state_dict(keep_vars=True)))
+
+    def _set_thawed(self, names: set[str]) -> None:
+        self._thawed, ever = names, names | self._trainable_at_first
+        self.trained = [p for name, p in self._parameters.items() if name in ever]
+        """Those that have ever been trainable, in the model's order."""
+        self._frozen = {name: p for name, p in self._parameters.items() if name not in ever}
+
+    def adopt_thawed(self) -> list[Tensor]:
+        """Takes parameters that have just become trainable into `trained`, and returns them."""
+        new = {n: p for n, p in self._frozen.items() if p.requires_grad or p.grad is not None}
+        if new:
+            self._set_thawed(self._thawed | new.keys())
+            self.optimizers.cover(self.trained)
+        return list(new.values())
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Meanwhile the model holds the weights to evaluate. Training never sees the difference."""
+        kept = [(parameter, parameter.detach().clone()) for parameter in self._swapped().values()]
+        for optimizer in self.optimizers.with_modes:
+            optimizer.eval()
+        try:
+            yield
+        finally:
+            for optimizer in self.optimizers.with_modes:
+                optimizer.train()
+            for parameter, value in kept:  # there and back again would round
+                parameter.detach().copy_(value)
+
+    def _swapped(self) -> dict[str, Tensor]:
+        groups = (group for each in self.optimizers.with_modes for group in each.param_groups)
+        swapped = {parameter for group in groups for parameter in group["params"]}
+        return {name: p for name, p in self._parameters.items() if p in swapped}
+
+    def check_storable(self) -> None:
+        check_storable({"model": self.model.state_dict(), **self._other_parts()})
+
+    def capture(self) -> Weights | None:
+        """A copy in host memory, or None if training has made some of it not finite."""
+        frozen = set(self._frozen.values())
+        state = self.model.state_dict(keep_vars=True)
+        changing = {n: v for n, v in state.items() if isinstance(v, Tensor) and v not in frozen}
+        if set(self._not_finite(changing)) - self._never_finite:
+            return None
+        with self.evaluating():
+            model = self._capturer.capture({"model": self.model.state_dict()})
+        others = self._capturer.capture(self._other_parts())
+        return Weights(model.structure | others.structure, model.arrays | others.arrays)
+
+    def _other_parts(self) -> dict[str, Any]:
+        at_first = self._trainable_at_first
+        return {
+            "optimizer": self.optimizers.state_dict(),
+            "training": {
+                "thawed": sorted(self._thawed),
+                "requires_grad": {
+                    name: parameter.requires_grad
+                    for name, parameter in self._parameters.items()
+                    if parameter.requires_grad != (name in at_first)
+                },
+                "weights": self._swapped(),
+                "hooks": {name: hook.state_dict() for name, hook in self._named_hooks().items()},
+            },
+        }
+
+    def restore(self, weights: Weights, amended: bool = False) -> None:
+        load_model(self.model, weights)
+        training = unpacked(weights, "training") if "training" in weights.structure else {}
+        flags = training.get("requires_grad", {})
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(flags.get(name, name in self._trainable_at_first))
+        self.model.zero_grad()
+        self._set_thawed(set(training.get("thawed", ())))
+        self.optimizers.cover(self.trained)
+        self.optimizers.load_state_dict(unpacked(weights, "optimizer"), amended)
+        for name, value in training.get("weights", {}).items():
+            self._parameters[name].detach().copy_(value)
+        for name, hook in self._named_hooks().items():
+            if name in training.get("hooks", ()):
+                hook.load_state_dict(copy.deepcopy(training["hooks"][name]))
+
+    def _named_hooks(self) -> dict[str, Hook]:
+        """By class and not by position, so that an amendment may add one."""
+        seen: Counter[str] = Counter()
+        named = {}
+        for hook in self.hooks:
+            seen[kind := type(hook).__name__] += 1
+            named[f"{kind}#{seen[kind]}"] = hook
+        return named
+
+    @staticmethod
+    @torch.no_grad()
+    def _not_finite(state: dict[str, Any]) -> list[str]:
+        """A buffer may hold an infinite mask, or the bound of a range that has seen nothing."""
+        flags = {}
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or is_lazy(value) or value.layout != torch.strided:
+                continue
+            if isinstance(value, torch.nn.Parameter) and value.element_size() > 1:
+                wide = torch.promote_types(value.dtype, torch.float32)
+                flags[name] = ~value.sum(dtype=wide).isfinite()
+            elif value.is_floating_point() or value.is_complex():
+                flags[name] = value.isnan().any()
+        return [name for name, flag in flags.items() if flag]
