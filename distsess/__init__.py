@@ -7,16 +7,16 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from distsess.candidate import load as load
-    from distsess.control.config import BatchConfig as BatchConfig
-    from distsess.control.config import CheckpointConfig as CheckpointConfig
-    from distsess.control.config import ClusterConfig as ClusterConfig
-    from distsess.control.config import Config as Config
-    from distsess.control.config import OptimizerConfig as OptimizerConfig
-    from distsess.control.config import ScheduleConfig as ScheduleConfig
-    from distsess.control.config import StopConfig as StopConfig
-    from distsess.control.config import TestConfig as TestConfig
-    from distsess.control.config import TrackingConfig as TrackingConfig
-    from distsess.control.config import ValidationConfig as ValidationConfig
+    from distsess.config.keys import BatchConfig as BatchConfig
+    from distsess.config.keys import CheckpointConfig as CheckpointConfig
+    from distsess.config.keys import ClusterConfig as ClusterConfig
+    from distsess.config.keys import Config as Config
+    from distsess.config.keys import OptimizerConfig as OptimizerConfig
+    from distsess.config.keys import ScheduleConfig as ScheduleConfig
+    from distsess.config.keys import StopConfig as StopConfig
+    from distsess.config.keys import TestConfig as TestConfig
+    from distsess.config.keys import TrackingConfig as TrackingConfig
+    from distsess.config.keys import ValidationConfig as ValidationConfig
     from distsess.control.events import Anneal as Anneal
     from distsess.control.events import Committed as Committed
     from distsess.control.events import EpochEnded as EpochEnded
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `distsess status` and `--help` never wait for torch.
 _NAMES = {
     "candidate": "load",
-    "control.config": "BatchConfig CheckpointConfig ClusterConfig Config OptimizerConfig "
+    "config.keys": "BatchConfig CheckpointConfig ClusterConfig Config OptimizerConfig "
     "ScheduleConfig StopConfig TestConfig TrackingConfig ValidationConfig",
     "control.events": "Anneal Committed EpochEnded Event Finished RolledBack Save Skipped Started "
     "Stop Trained Validated",

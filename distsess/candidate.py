@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from distsess.config.keys import Config, Named
+from distsess.config.text import flattened
 from distsess.control.commands import whole_pass
-from distsess.control.config import Config, Named
-from distsess.control.config_text import flattened
 from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.result import Result

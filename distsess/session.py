@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.control.events import Callback, Event, Started
 from distsess.control.result import Result
 from distsess.engine.hook import Hook
 from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Task
 from distsess.errors import ExplainedError, InputError, one_line
-from distsess.launch.choice import launcher_for
+from distsess.launch.choice import Launcher, launcher_for
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.job import Launcher
 from distsess.launch.messages import Lost
-from distsess.launch.mirroring import catch_up
 from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import Prepared, prepare
 from distsess.planning.recipe import without_secrets
@@ -28,6 +26,7 @@ from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from distsess.store.tracking_note import read_tracking
 from distsess.tracking.console import Console
+from distsess.worker.mirroring import catch_up
 
 logger = logging.getLogger("distsess")
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.control.events import Event, Trained
 from distsess.launch.processes import Processes, WorkerDiedError
 from distsess.planning.prepare import prepare

@@ -7,9 +7,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from distsess.control import config_text
-from distsess.control.config import MAX_NAME, MAX_THREADS, MAX_WORKERS, Config, Named
-from distsess.control.sections import Section
+from distsess.config import text as config_text
+from distsess.config.keys import MAX_NAME, MAX_THREADS, MAX_WORKERS, Config, Named
+from distsess.config.sections import Section
 from distsess.tasks.registry import BUILT_IN
 
 PAGE = Path(__file__).with_name("configuration.md")

@@ -9,7 +9,7 @@ import pytest
 import distsess as ds
 from distsess.cli import demo
 from distsess.cli.app import app
-from distsess.control.config_text import parse_yaml
+from distsess.config.text import parse_yaml
 from distsess.engine.optimizers import check_optimizer
 from distsess.store.record import read_run
 from distsess.tasks.registry import BUILT_IN, build_task
@@ -52,7 +52,7 @@ def follow(tmp_path, monkeypatch, capfd):
     """Does what pages say, in order, beside the checkout's examples. Returns what they print."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("distsess.launch.worker.open_mirror", lambda *_: None)  # tested elsewhere
+    monkeypatch.setattr("distsess.worker.assembly.open_mirror", lambda *_: None)  # tested elsewhere
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     for name in ("examples", "configs", "README.md"):
         (tmp_path / name).symlink_to(ROOT / name)

@@ -4,7 +4,7 @@ import time
 import pytest
 
 import distsess as ds
-from distsess.control.config_text import flattened
+from distsess.config.text import flattened
 from distsess.redaction import hidden_keys, redact, redact_dotted, redact_tree
 
 

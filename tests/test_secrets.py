@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import distsess as ds
 from distsess.candidate import open_candidate
 from distsess.cli.app import app
-from distsess.control.config_text import flattened
+from distsess.config.text import flattened
 from distsess.control.state import State
 from distsess.planning.recipe import differences, without_secrets
 from distsess.store.folder import Folder

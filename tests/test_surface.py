@@ -10,8 +10,8 @@ import distsess as ds
 from distsess.candidate import Evaluation
 from distsess.cli.app import app
 from distsess.control import result
-from distsess.data.cntk_writer import Layout
-from distsess.data.vocabulary import Vocabulary
+from distsess.formats.cntk_writer import Layout
+from distsess.formats.vocabulary import Vocabulary
 from distsess.planning.rehearse import FirstWindow, Rehearsal
 from distsess.verify import Check, Verification
 from docs.generate_configuration import choices_of, sections

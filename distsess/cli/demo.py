@@ -25,7 +25,7 @@ def demo(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write.")] = Path("demo"),
 ) -> None:
     """Write a small corpus and an editable config, and train on two workers."""
-    from distsess.control.config import Config
+    from distsess.config.keys import Config
 
     contents = demo_files(folder)
     try:

@@ -21,7 +21,7 @@ def manifest(
     memory: Annotated[str, typer.Option(help="Memory of the head and of each worker.")] = "8Gi",
 ) -> None:
     """Print a KubeRay RayJob that trains CONFIG."""
-    from distsess.control.config import Config
+    from distsess.config.keys import Config
     from distsess.deploy.rayjob import as_yaml, ray_job
 
     settings = Config.from_yaml(config, overrides or ())

@@ -34,9 +34,9 @@ def predict(
 ) -> None:
     """Write the candidate's outputs for each sample of a file, in input order."""
     from distsess.candidate import open_candidate
-    from distsess.control.sections import parse_section
-    from distsess.data.cntk_writer import Layout, write_cntk
-    from distsess.data.predictions import write_csv
+    from distsess.config.sections import parse_section
+    from distsess.formats.cntk_writer import Layout, write_cntk
+    from distsess.formats.predictions import write_csv
 
     if layout and format == "csv":
         raise InputError("--layout: needs --format real, category or sparse")

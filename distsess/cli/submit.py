@@ -21,7 +21,7 @@ def submit(
     ] = False,
 ) -> None:
     """Train CONFIG as a Ray job, in a copy of the current folder. Ctrl-C saves and stops it."""
-    from distsess.control.config import Config
+    from distsess.config.keys import Config
     from distsess.deploy import ray_settings
     from distsess.deploy.entrypoint import entrypoint
     from distsess.deploy.names import job_name
@@ -29,9 +29,9 @@ def submit(
     settings = Config.from_yaml(config, overrides or ())
     command = entrypoint(settings)
 
-    from distsess.launch import ray_jobs
+    from distsess.launch.ray import jobs
 
-    job = ray_jobs.submit(address, job_name(settings.run_dir), command, ray_settings.STOP)
+    job = jobs.submit(address, job_name(settings.run_dir), command, ray_settings.STOP)
     print(job.id, flush=True)
     if detach:
         return

@@ -18,7 +18,7 @@ from distsess.launch.backstop import backstop
 from distsess.launch.interrupts import Abandoned, GivenUp
 
 if TYPE_CHECKING:
-    from distsess.control.config import Config
+    from distsess.config.keys import Config
 
 
 def train(
@@ -42,7 +42,7 @@ def train(
     """Start a run, or resume it."""
     try:
         with _sigterm_as_ctrl_c():
-            from distsess.control.config import Config
+            from distsess.config.keys import Config
 
             settings = Config.from_yaml(config, overrides or ())
             if dry_run:

@@ -19,7 +19,7 @@ _ADVICE = (
 def verify(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Prove on your own task that kills and resizes change nothing. Your run is not touched."""
     from distsess import verify as proof
-    from distsess.control.config import Config
+    from distsess.config.keys import Config
 
     settings = Config.from_yaml(config, overrides or ())
     with results_only():

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distsess.control.durations import Duration, positive
+from distsess.config.durations import Duration, positive
 from distsess.control.events import Anneal, Callback, Event, Request, Trained
 from distsess.errors import InputError
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from distsess.config.durations import Duration
 from distsess.control.commands import (
     Command,
     Commit,
@@ -20,7 +21,6 @@ from distsess.control.commands import (
     whole_pass,
 )
 from distsess.control.criterion import Criterion, Statistic
-from distsess.control.durations import Duration
 from distsess.control.events import Anneal, Event, Request, RolledBack, Save, Skipped, Stop
 from distsess.control.judge import Judge
 from distsess.control.plan import Plan

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from distsess.control.config import ValidationConfig
+from distsess.config.keys import ValidationConfig
 from distsess.control.state import Centre
 from distsess.errors import InputError, suggestion
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from distsess.control.batch_sizes import as_schedule
-from distsess.control.config import Config
+from distsess.config.batch_sizes import as_schedule
+from distsess.config.keys import Config
 from distsess.control.rates import RateSchedule
 from distsess.control.timeline import Timeline
 

@@ -2,8 +2,8 @@
 
 import math
 
-from distsess.control.config import ScheduleConfig
-from distsess.control.durations import Duration
+from distsess.config.durations import Duration
+from distsess.config.keys import ScheduleConfig
 from distsess.control.timeline import Progress, Timeline
 
 

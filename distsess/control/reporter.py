@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from distsess.config.durations import Duration
 from distsess.control.commands import Step
-from distsess.control.durations import Duration
 from distsess.control.events import EpochEnded, Event, Trained
 from distsess.control.plan import Plan
 from distsess.control.state import State, Tally

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from distsess.control.config import Config
-from distsess.control.durations import Clock
+from distsess.config.durations import Clock
+from distsess.config.keys import Config
 from distsess.control.result import Rollback, Skip, SkipCause, Spent, Validation
 from distsess.control.spikes import Peaks
 from distsess.control.sums import Sums

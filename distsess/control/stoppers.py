@@ -2,8 +2,8 @@
 
 import math
 
-from distsess.control.config import StopConfig
-from distsess.control.durations import Duration
+from distsess.config.durations import Duration
+from distsess.config.keys import StopConfig
 from distsess.control.plan import Plan
 from distsess.control.state import State
 

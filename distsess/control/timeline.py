@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from distsess.control.batch_sizes import Schedule
-from distsess.control.durations import Clock, Duration
+from distsess.config.batch_sizes import Schedule
+from distsess.config.durations import Clock, Duration
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Where validation points fall, and the window of readings before each."""
 
-from distsess.control.durations import Duration
+from distsess.config.durations import Duration
 from distsess.control.plan import Plan
 from distsess.control.state import State, Window
 from distsess.control.stoppers import budget_ends

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.errors import InputError
 from distsess.files import is_remote
 from distsess.redaction import redact_tree

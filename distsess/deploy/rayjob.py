@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.deploy import ray_settings
 from distsess.deploy.entrypoint import entrypoint
 from distsess.deploy.names import Volume, checked_image, checked_memory, checked_name, job_name

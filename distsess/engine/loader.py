@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from distsess.control.config import BatchConfig
+from distsess.config.keys import BatchConfig
 from distsess.control.order import Order
 from distsess.control.timeline import Progress, Timeline
 from distsess.engine.cut import count_parts, cut, share

@@ -11,8 +11,8 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map
 
+from distsess.config.keys import Config
 from distsess.control.commands import Step
-from distsess.control.config import Config
 from distsess.control.sums import Sum, Sums, added
 from distsess.engine.across import Rows, measuring
 from distsess.engine.loader import Batch

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distsess.control.config import OptimizerConfig
+from distsess.config.keys import OptimizerConfig
 from distsess.engine.optimizers import build_optimizer, state_keys
 from distsess.engine.task import Task
 from distsess.errors import InputError

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from distsess.control.config import OptimizerConfig
+from distsess.config.keys import OptimizerConfig
 from distsess.errors import InputError, suggestion
 
 _UNSUPPORTED = {"lbfgs": "it needs a closure", "sparseadam": "gradients are dense here; use adam"}

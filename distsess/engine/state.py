@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from distsess.control.config import OptimizerConfig
+from distsess.config.keys import OptimizerConfig
 from distsess.control.weights import Weights
 from distsess.engine.hook import Hook
 from distsess.engine.optimizer_set import OptimizerSet

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distsess.control.config import OptimizerConfig
+from distsess.config.keys import OptimizerConfig
 from distsess.engine.guard import Guard
 from distsess.engine.optimizer_set import OptimizerSet
 from distsess.errors import InputError

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.control.sums import Sums
 from distsess.engine.buffers import KeptBuffers
 from distsess.engine.cut import share

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distsess.data.encoders import Categories, Encoder, Numbers, Sparse
-from distsess.data.streams import Stream, first, row_of, sparse_rows, starts_of
 from distsess.errors import InputError
+from distsess.formats.encoders import Categories, Encoder, Numbers, Sparse
+from distsess.formats.streams import Stream, first, row_of, sparse_rows, starts_of
 
 
 def stream_of(name: str, cells: list[Any], encoder: Encoder, sequence: bool) -> Stream:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from distsess.data.encoders import Categories, Encoder, Input, Numbers, Sparse
-from distsess.data.streams import Chunk, Stream
-from distsess.data.text_mixture import Sample
 from distsess.engine.task import Task
 from distsess.export.cells import stream_of
 from distsess.export.signature import Spec
+from distsess.formats.encoders import Categories, Encoder, Input, Numbers, Sparse
+from distsess.formats.streams import Chunk, Stream
+from distsess.formats.text_mixture import Sample
 from distsess.tasks import dssm
 from distsess.tasks.language_model.text_task import TextTask
 from distsess.tasks.tabular import Tabular, rows

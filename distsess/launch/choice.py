@@ -1,9 +1,25 @@
-"""Which launcher a configuration gets."""
+"""What every way of starting workers offers, and which one a configuration gets."""
 
-from distsess.control.config import ClusterConfig
+from collections.abc import Callable
+from typing import Protocol
+
+from distsess.config.keys import ClusterConfig
+from distsess.control.events import Event
 from distsess.launch.in_process import InProcess
-from distsess.launch.job import Launcher
-from distsess.launch.ray_launcher import RayLauncher
+from distsess.launch.interrupts import Interrupts
+from distsess.launch.ray.launcher import RayLauncher
+from distsess.worker.job import Job
+
+
+class Launcher(Protocol):
+    def check(self, job: Job) -> None:
+        """Raises InputError if these workers can never run `job`. Writes nothing."""
+
+    def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
+        """Returns once the run has finished or been interrupted."""
+
+    def close(self) -> None:
+        """Leaves no process behind."""
 
 
 def launcher_for(cluster: ClusterConfig, verbose: bool = False) -> Launcher:

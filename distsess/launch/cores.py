@@ -4,7 +4,7 @@ import os
 
 import psutil
 
-from distsess.control.config import ClusterConfig
+from distsess.config.keys import ClusterConfig
 
 
 def local_threads(cluster: ClusterConfig) -> int:

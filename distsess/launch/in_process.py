@@ -8,9 +8,9 @@ from distsess.control.events import Event
 from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.group import Group
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.job import Job
 from distsess.launch.watchdog import STUCK, Pacer, Pulse
-from distsess.launch.worker import work
+from distsess.worker.assembly import work
+from distsess.worker.job import Job
 
 
 class InProcess:

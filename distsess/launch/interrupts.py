@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from distsess.control.config import ClusterConfig
+from distsess.config.keys import ClusterConfig
 from distsess.launch.backstop import backstop
 from distsess.launch.watchdog import Pulse
 

@@ -11,7 +11,7 @@ import cloudpickle
 
 from distsess.engine.process_settings import adopt_process_settings, process_settings
 from distsess.errors import InputError
-from distsess.launch.job import Job
+from distsess.worker.job import Job
 
 
 def pack(job: Job) -> bytes:

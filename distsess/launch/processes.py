@@ -23,12 +23,12 @@ from distsess.engine.group import Group, join_group, use_interface_of
 from distsess.errors import RunError
 from distsess.launch.cores import local_threads
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.job import Job
 from distsess.launch.messages import deliver
 from distsess.launch.packing import pack, unpack
 from distsess.launch.remote import RemoteHost
 from distsess.launch.watchdog import Pulse, Pulses
-from distsess.launch.worker import work
+from distsess.worker.assembly import work
+from distsess.worker.job import Job
 
 
 class WorkerDiedError(RunError):

@@ -13,12 +13,12 @@ from distsess.control.state import Faults
 from distsess.engine.measurer import Measurer
 from distsess.engine.weights import misfits
 from distsess.errors import InputError
-from distsess.launch.job import Job
 from distsess.store.folder import Folder
 from distsess.store.manifest import Manifest
 from distsess.store.record import read_run
 from distsess.store.recovery import verified
 from distsess.store.snapshot import read_snapshot
+from distsess.worker.job import Job
 
 Changes = Mapping[str, tuple[Any, Any]]
 _LEAVE_READINGS_COMPARABLE = ("optimizer.", "batch.", "cluster.", "reproducible", "init_from")

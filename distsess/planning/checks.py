@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from distsess.control.durations import Duration
+from distsess.config.durations import Duration
 from distsess.control.plan import Plan
 from distsess.control.result import Spent
 from distsess.control.state import State

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from distsess import files
+from distsess.config.keys import Config, Named
 from distsess.control.callbacks import Callbacks
-from distsess.control.config import Config, Named
 from distsess.control.criterion import STATISTICS, Statistic
 from distsess.control.events import Amended, Callback
 from distsess.control.plan import Plan
@@ -23,7 +23,6 @@ from distsess.engine.optimizers import check_optimizer
 from distsess.engine.seeding import seed_generators
 from distsess.engine.task import Task
 from distsess.errors import InputError, suggestion
-from distsess.launch.job import Job
 from distsess.planning import checks, resolve
 from distsess.planning.amendment import amend, may_be_mended
 from distsess.planning.budgets import default_budget_warnings, zero_rate_warnings
@@ -36,6 +35,7 @@ from distsess.store.recovery import recover, verified
 from distsess.store.snapshot import read_snapshot
 from distsess.tasks.registry import build_task, call_with, describe_built_in, import_object
 from distsess.tracking.console_lines import listed_changes
+from distsess.worker.job import Job
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from distsess import files
-from distsess.control.config import Config
-from distsess.control.config_text import flattened
+from distsess.config.keys import Config
+from distsess.config.text import flattened
 from distsess.control.plan import Plan
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task

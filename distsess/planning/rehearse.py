@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypedDict
 
+from distsess.config.keys import Config
 from distsess.control.commands import Evaluate, Train, whole_pass
-from distsess.control.config import Config
 from distsess.control.criterion import Criterion
 from distsess.control.plan import Plan
 from distsess.control.result import listed_samples
@@ -19,11 +19,11 @@ from distsess.engine.group import Group
 from distsess.engine.replica import Replica
 from distsess.errors import RunError
 from distsess.launch.choice import launcher_for
-from distsess.launch.job import Job
 from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import prepare
 from distsess.tracking.console import Console
 from distsess.tracking.console_lines import listed_changes
+from distsess.worker.job import Job
 
 
 class FirstWindow(TypedDict):

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from distsess.control.config import MAX_NAME
+from distsess.config.keys import MAX_NAME
 from distsess.control.result import RunState
 from distsess.control.state import State
 from distsess.errors import InputError, RunError

@@ -10,16 +10,16 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch.nn import functional
 
-from distsess.control.sections import Count, Positive, Section, parse_section
+from distsess.config.sections import Count, Positive, Section, parse_section
 from distsess.control.sums import Sum, Sums
-from distsess.data.encoders import Input
-from distsess.data.formats import read_chunks
-from distsess.data.matrices import Matrices
-from distsess.data.source import Reader, Source
-from distsess.data.survey import Survey, fitted_input
 from distsess.engine import metrics
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.formats.encoders import Input
+from distsess.formats.formats import read_chunks
+from distsess.formats.matrices import Matrices
+from distsess.formats.source import Reader, Source
+from distsess.formats.survey import Survey, fitted_input
 from distsess.tasks.tabular.layers import Activation, Layer, Layers
 from distsess.tasks.tabular.network import build_network
 from distsess.tasks.tabular.rows import as_tensor

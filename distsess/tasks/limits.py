@@ -6,9 +6,9 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from distsess.control.sections import Count
-from distsess.data.memory import check_room
+from distsess.config.sections import Count
 from distsess.errors import InputError
+from distsess.formats.memory import check_room
 
 MAX_LAYERS = 1000
 MAX_WIDTH = 100_000_000

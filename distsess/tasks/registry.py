@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from distsess.control.config import Named
+from distsess.config.keys import Named
 from distsess.engine.task import Task
 from distsess.errors import InputError, shortened, suggestion
 

@@ -9,7 +9,7 @@ import rich.console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from distsess.control.durations import Duration
+from distsess.config.durations import Duration
 from distsess.control.events import EpochEnded, Event, RolledBack, Trained
 from distsess.control.result import Result
 from distsess.redaction import redact

@@ -17,7 +17,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from distsess import __version__
-from distsess.control.config_text import flattened
+from distsess.config.text import flattened
 from distsess.control.events import Event, Finished, Started
 from distsess.control.result import Result
 from distsess.errors import RunError

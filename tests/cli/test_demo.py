@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from distsess.cli import demo
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.errors import InputError
 from tests.support.s3 import THROTTLE, Cut, Delay, Refuse
 

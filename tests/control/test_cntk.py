@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from distsess.config.durations import Clock, Duration
 from distsess.control.commands import Train
-from distsess.control.durations import Clock, Duration
 from distsess.control.events import Stop, Trained, Validated
 from tests.support.scripted import Script
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distsess as ds
-from distsess.control import config_text
-from distsess.control.config_text import flattened, parse_yaml, with_override
-from distsess.control.durations import Duration
+from distsess.config import text as config_text
+from distsess.config.durations import Duration
+from distsess.config.text import flattened, parse_yaml, with_override
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from distsess.config.durations import Duration
 from distsess.control.commands import Commit, Evaluate, Train
-from distsess.control.durations import Duration
 from distsess.control.events import (
     Anneal,
     EpochEnded,

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
-from distsess.control.batch_sizes import as_schedule, checked_size
-from distsess.control.config import ScheduleConfig
-from distsess.control.durations import Clock, Duration
+from distsess.config.batch_sizes import as_schedule, checked_size
+from distsess.config.durations import Clock, Duration
+from distsess.config.keys import ScheduleConfig
 from distsess.control.rates import RateSchedule
 from distsess.control.timeline import Progress, Timeline
 

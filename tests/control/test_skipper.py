@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
+from distsess.config.durations import Duration
 from distsess.control.commands import Diagnose
-from distsess.control.durations import Duration
 from distsess.control.events import EpochEnded, RolledBack, Skipped, Trained
 from distsess.errors import RunError
 from tests.control.test_coordinator import SIZES, falling

@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.deploy.rayjob import as_yaml, ray_job
 
 AWKWARD_TEXT = [

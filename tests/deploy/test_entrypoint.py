@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.deploy.entrypoint import entrypoint
 from distsess.errors import InputError
 from tests.deploy.jobs import AWKWARD_TEXT, config, job, submitter_script

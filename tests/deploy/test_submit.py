@@ -14,7 +14,7 @@ import yaml
 from ray._private.runtime_env.packaging import create_package
 
 from distsess.errors import InputError
-from distsess.launch import ray_jobs
+from distsess.launch.ray import jobs as ray_jobs
 from distsess.store.record import read_run
 from tests.deploy.jobs import submitter_script
 from tests.deploy.project import Project

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import distsess as ds
-from distsess.control.config_text import merged
+from distsess.config.text import merged
 from distsess.engine.buffers import KeptBuffers
 from distsess.engine.process_settings import adopt_process_settings, process_settings
 from distsess.export.formats import export_run

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import distsess as ds
-from distsess.control.config import ClusterConfig
-from distsess.launch import ray_launcher
+from distsess.config.keys import ClusterConfig
+from distsess.launch.ray import launcher
 from distsess.store.record import read_run
 from tests.support.command import committed_updates, distsess, finish, start, write_config
 from tests.support.outside import ROOT, program
@@ -117,7 +117,7 @@ def test_a_lost_worker_and_a_stuck_start_each_cost_one_of_the_bounded_restarts(t
 def test_a_ray_that_never_comes_up_is_not_waited_for(tmp_path, monkeypatch):
     (tmp_path / "ray.py").write_text("import time; time.sleep(3600)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(ray_launcher, "EMBEDDED_START_SECONDS", 0)
+    monkeypatch.setattr(launcher, "EMBEDDED_START_SECONDS", 0)
     before = psutil.Process().children()
     with pytest.raises(ds.RunError, match=r"cluster\.timeout.*cluster\.workers=1"):
         train(tmp_path / "run", cluster={"workers": 2, "timeout": "1 seconds"})
@@ -126,9 +126,9 @@ def test_a_ray_that_never_comes_up_is_not_waited_for(tmp_path, monkeypatch):
 
 
 def test_a_shared_cluster_may_take_any_time_to_find_room():
-    ray_launcher._refuse_long_silence(ClusterConfig(address="head:6379"), seconds=1e9)
+    launcher._refuse_long_silence(ClusterConfig(address="head:6379"), seconds=1e9)
     with pytest.raises(ds.RunError):
-        ray_launcher._refuse_long_silence(ClusterConfig(), seconds=1e9)
+        launcher._refuse_long_silence(ClusterConfig(), seconds=1e9)
 
 
 def test_a_users_error_is_shown_once_and_not_retried(tmp_path):

@@ -10,9 +10,9 @@ import pytest
 
 import distsess as ds
 from distsess.candidate import open_candidate
-from distsess.data import cntk_text, survey
-from distsess.data.cntk_writer import Layout, write_cntk
-from distsess.data.text import read_documents
+from distsess.formats import cntk_text, survey
+from distsess.formats.cntk_writer import Layout, write_cntk
+from distsess.formats.text import read_documents
 from distsess.planning.prepare import prepare
 from tests.support.tables import cntk_binary, dssm_binary, read_all, saved
 from tests.support.toy import settings

@@ -12,13 +12,13 @@ from torch import distributed
 from torch.utils.checkpoint import checkpoint
 
 import distsess as ds
-from distsess.control.config_text import merged
+from distsess.config.text import merged
 from distsess.engine.strategy import _backward
 from distsess.launch.packing import pack, unpack
-from distsess.launch.worker import _own_datasets
 from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import prepare
 from distsess.tasks.causal_lm.pretrained import library
+from distsess.worker.assembly import _own_datasets
 from tests.support.outside import ROOT
 from tests.support.toy import settings
 

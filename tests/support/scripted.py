@@ -6,6 +6,7 @@ from itertools import islice
 
 from pydantic import TypeAdapter
 
+from distsess.config.keys import Config
 from distsess.control.commands import (
     Commit,
     Diagnose,
@@ -18,7 +19,6 @@ from distsess.control.commands import (
     Step,
     Train,
 )
-from distsess.control.config import Config
 from distsess.control.coordinator import Coordinator
 from distsess.control.order import Order
 from distsess.control.plan import Plan

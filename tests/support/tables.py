@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from distsess.data.cells import numbers
-from distsess.data.formats import read_chunks
-from distsess.data.source import Source
+from distsess.formats.cells import numbers
+from distsess.formats.formats import read_chunks
+from distsess.formats.source import Source
 
 SEEDED = settings(
     max_examples=40,

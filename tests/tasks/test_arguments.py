@@ -2,8 +2,8 @@
 
 import pytest
 
-from distsess.data import memory
 from distsess.errors import InputError
+from distsess.formats import memory
 from distsess.tasks.causal_lm import CausalLM
 from distsess.tasks.dssm import Dssm
 from distsess.tasks.language_model import LanguageModel

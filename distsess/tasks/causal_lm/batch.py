@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from distsess.data.text_mixture import Sample
+from distsess.formats.text_mixture import Sample
 
 _POSITIONS_AT_ONCE = 1024  # without gradients; their logits are most of the memory
 

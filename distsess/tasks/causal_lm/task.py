@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
-from distsess.control.sections import Count, parse_section
+from distsess.config.sections import Count, parse_section
 from distsess.control.sums import Sum
-from distsess.data.source import MAX_NAME
-from distsess.data.text import composed, is_json_lines, read_documents
-from distsess.data.text_mixture import Sample
 from distsess.errors import InputError
+from distsess.formats.source import MAX_NAME
+from distsess.formats.text import composed, is_json_lines, read_documents
+from distsess.formats.text_mixture import Sample
 from distsess.tasks.causal_lm.batch import Batch, lay_out, token_losses
 from distsess.tasks.causal_lm.pretrained import Description, describe, library, load_pretrained
 from distsess.tasks.language_model.text_task import File, TextOptions, TextTask

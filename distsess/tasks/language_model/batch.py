@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distsess.data.text_mixture import Sample
+from distsess.formats.text_mixture import Sample
 
 SEGMENT_STEPS = 32
 

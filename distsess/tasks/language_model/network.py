@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from distsess.data.vocabulary import Vocabulary
 from distsess.errors import InputError
+from distsess.formats.vocabulary import Vocabulary
 from distsess.tasks.language_model.batch import Segment
 from distsess.tasks.language_model.bodies import Recurrent, State, Transformer
 from distsess.tasks.language_model.options import ModelOptions

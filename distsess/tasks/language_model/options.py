@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from distsess.control.sections import Count, Fraction, Positive, Section
-from distsess.data.vocabulary import Format
+from distsess.config.sections import Count, Fraction, Positive, Section
+from distsess.formats.vocabulary import Format
 from distsess.tasks.language_model.text_task import File, TextOptions
 from distsess.tasks.limits import MAX_LAYERS, Width
 

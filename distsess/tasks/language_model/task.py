@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from distsess.control.sections import parse_section
+from distsess.config.sections import parse_section
 from distsess.control.sums import Sum
-from distsess.data.text import count_words, read_text, split_words
-from distsess.data.text_mixture import Sample
-from distsess.data.vocabulary import (
+from distsess.formats.text import count_words, read_text, split_words
+from distsess.formats.text_mixture import Sample
+from distsess.formats.vocabulary import (
     END,
     START,
     UNKNOWN,

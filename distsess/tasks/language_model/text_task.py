@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from distsess.control.sections import NonNegative, Positive, Section
+from distsess.config.sections import NonNegative, Positive, Section
 from distsess.control.sums import Sum
-from distsess.data.lines import Encoding
-from distsess.data.source import MAX_NAME
-from distsess.data.text_cache import Sequences, cached_sequences
-from distsess.data.text_mixture import Corpus, Mixture
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.formats.lines import Encoding
+from distsess.formats.source import MAX_NAME
+from distsess.formats.text_cache import Sequences, cached_sequences
+from distsess.formats.text_mixture import Corpus, Mixture
 
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 500_000
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from distsess.control.sections import Fraction, Section
+from distsess.config.sections import Fraction, Section
 from distsess.tasks.limits import MAX_LAYERS, MAX_WIDTH, Width
 
 Activation = Literal["relu", "gelu", "tanh", "sigmoid", "none"]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from distsess.data.encoders import Input
 from distsess.errors import InputError
+from distsess.formats.encoders import Input
 from distsess.tasks.limits import check_parameters, check_room_for
 from distsess.tasks.tabular.layers import Activation, Layer
 from distsess.tasks.tabular.rows import Steps

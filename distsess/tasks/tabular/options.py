@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from distsess.control.sections import Section
-from distsess.data.source import MAX_NAME, Name, Reader, Source
-from distsess.data.survey import ColumnType
+from distsess.config.sections import Section
+from distsess.formats.source import MAX_NAME, Name, Reader, Source
+from distsess.formats.survey import ColumnType
 from distsess.tasks.tabular.layers import Activation, LayersOrSizes
 
 Loss = Literal["cross_entropy", "binary_cross_entropy", "squared_error"]

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distsess.data.matrices import Matrices
-from distsess.data.streams import Stream
+from distsess.formats.matrices import Matrices
+from distsess.formats.streams import Stream
 
 
 class Steps(NamedTuple):

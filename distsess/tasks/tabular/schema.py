@@ -6,12 +6,19 @@ from itertools import chain
 
 import numpy as np
 
-from distsess.control.sections import Section
-from distsess.data.cells import in_order, labels, numbers
-from distsess.data.encoders import Input
-from distsess.data.streams import ANEW, Chunk, Stream, folded
-from distsess.data.survey import MAX_CATEGORIES, ColumnType, Counts, Moments, Survey, fitted_input
+from distsess.config.sections import Section
 from distsess.errors import InputError
+from distsess.formats.cells import in_order, labels, numbers
+from distsess.formats.encoders import Input
+from distsess.formats.streams import ANEW, Chunk, Stream, folded
+from distsess.formats.survey import (
+    MAX_CATEGORIES,
+    ColumnType,
+    Counts,
+    Moments,
+    Survey,
+    fitted_input,
+)
 from distsess.tasks.tabular.options import Loss, Options
 from distsess.tasks.tabular.targets import Classes, Quantities, Target, is_one_hot
 

@@ -9,13 +9,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from distsess.control.sections import Section
+from distsess.config.sections import Section
 from distsess.control.sums import Sum, Sums
-from distsess.data.cells import labels, numbers
-from distsess.data.encoders import codes_of, dense
-from distsess.data.memory import check_room
-from distsess.data.streams import Chunk, Stream, first, row_of, warn_once
 from distsess.engine import metrics
+from distsess.formats.cells import labels, numbers
+from distsess.formats.encoders import codes_of, dense
+from distsess.formats.memory import check_room
+from distsess.formats.streams import Chunk, Stream, first, row_of, warn_once
 from distsess.tasks.tabular.options import Loss
 
 

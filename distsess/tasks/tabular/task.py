@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distsess.control.sections import parse_section
+from distsess.config.sections import parse_section
 from distsess.control.sums import Sum, Sums
-from distsess.data.formats import format_of, read_chunks
-from distsess.data.holdout import split_chunks
-from distsess.data.matrices import Matrices
-from distsess.data.source import Reader, Source
-from distsess.data.streams import Chunk
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.formats.formats import format_of, read_chunks
+from distsess.formats.holdout import split_chunks
+from distsess.formats.matrices import Matrices
+from distsess.formats.source import Reader, Source
+from distsess.formats.streams import Chunk
 from distsess.tasks.registry import import_object
 from distsess.tasks.tabular.defaults import default_layers, default_settings
 from distsess.tasks.tabular.layers import Layer, parse_sizes

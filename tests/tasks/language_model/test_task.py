@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from distsess.control.config import Config
+from distsess.config.keys import Config
 from distsess.control.sums import Sum
 from distsess.errors import InputError
 from distsess.tasks.language_model import LanguageModel

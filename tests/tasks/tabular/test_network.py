@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from distsess.data.encoders import Input, Numbers, Sparse
 from distsess.errors import InputError
+from distsess.formats.encoders import Input, Numbers, Sparse
 from distsess.tasks.tabular.layers import Layer, parse_sizes
 from distsess.tasks.tabular.network import build_network
 from distsess.tasks.tabular.rows import Steps

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from distsess.data import csv_reader, survey
 from distsess.errors import InputError
+from distsess.formats import csv_reader, survey
 from distsess.tasks.tabular import Tabular, schema
 from tests.support import tables
 from tests.support.tables import cntk_binary, saved

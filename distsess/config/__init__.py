@@ -1,0 +1,1 @@
+"""The configuration: its keys, their values and how they are read."""

@@ -1,0 +1,80 @@
+"""Text cells as numbers and as category labels."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distsess.formats.streams import ANEW, LEAVE_OUT, Chunk, Stream, first
+
+NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_LARGEST = float(np.finfo(np.float32).max)
+# Amounts such as $5, 12 %, (3.5) or 1'200 were meant as numbers, though we do not read them.
+_AMOUNT = r"^[-+−(\p{Sc}\pZ]*[0-9][0-9.,'’\pZ]*([eE][-+]?[0-9]+)?[-)%\p{Sc}\pZ]*$"  # noqa: RUF001
+_WITH_UNIT = r"^[-+]?[0-9][0-9.,]*\pZ*(?P<unit>[^0-9]{1,8})$"
+_DOTTED_DATE = r"^[0-9]{1,2}\.[0-9]{1,2}\.[0-9]{2}([0-9]{2})?$"
+_FEW = 10
+
+
+def matches(text: pa.Array, pattern: str) -> Any:
+    """Which cells match; missing ones do not."""
+    found = pc.match_substring_regex(text, pattern).fill_null(False)
+    return found.to_numpy(zero_copy_only=False)
+
+
+def mostly_numbers(text: pa.Array) -> bool:
+    """By cells, or by distinct values, which shows through a column that is mostly `-`."""
+    distinct = text.unique()
+    return _most_are_numbers(text) or (len(distinct) > _FEW and _most_are_numbers(distinct))
+
+
+def _most_are_numbers(text: pa.Array) -> bool:
+    like_numbers = matches(text, f"^{NUMBER}$|{_AMOUNT}") & ~matches(text, _DOTTED_DATE)
+    units = pc.extract_regex(text, _WITH_UNIT).field("unit").unique().to_pylist()
+    if len(set(units) - {""}) == 1 and len(text.unique()) > _FEW:  # "12 km", but not "1st"
+        like_numbers |= matches(text, _WITH_UNIT)
+    return bool(2 * like_numbers.sum() > len(text) - text.null_count)
+
+
+def numbers(chunk: Chunk, name: str) -> Stream:
+    """The stream as a dense or sparse array of float64."""
+    stream = chunk[name]
+    values = stream.values
+    if stream.is_text:
+        try:
+            values = values.cast(pa.float64()).to_numpy(zero_copy_only=False)[:, None]
+        except pa.ArrowInvalid:
+            bad = first(~matches(values.fill_null("0"), f"^{NUMBER}$")) or 0
+            problem = (
+                f"expected a plain number, not {values[bad].as_py()[:40]!r}; mend it or add it to "
+                f"reader.missing. For the whole column, set `types: {{{name}: category}}`, "
+                f"{LEAVE_OUT} ({ANEW})"
+            )
+            raise chunk.fault(name, bad, problem) from None
+    largest = abs(values).max(axis=1).toarray() if stream.is_sparse else np.abs(values)
+    if (at := first(largest > _LARGEST)) is not None:
+        raise chunk.fault(name, at, f"a value is infinite or beyond the limit of {_LARGEST:.1e}")
+    return Stream(values.astype(np.float64, copy=False), stream.starts)
+
+
+def labels(chunk: Chunk, name: str) -> Stream:
+    """The stream as text with plain spacing, in which 3.0 is 3 and a missing value is empty."""
+    stream = chunk[name]
+    text = stream.values
+    if not stream.is_text:
+        if stream.is_sparse or text.shape[1] != 1:
+            raise chunk.fault(name, 0, "expected one category, not a vector")
+        text = pa.array(text[:, 0], from_pandas=True)
+    coded = text.cast(pa.string()).fill_null("").dictionary_encode()
+    names = pc.utf8_trim_whitespace(pc.utf8_normalize(coded.dictionary, "NFKC"))
+    names = pc.replace_substring_regex(names, r"\s+", " ")
+    names = pc.replace_substring_regex(names, r"^(-?[0-9]+)\.0*$", r"\1")
+    return Stream(names.take(coded.indices), stream.starts)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Numbers by value, then words."""
+    return sorted(names, key=lambda n: (float(n) if re.fullmatch(NUMBER, n) else np.inf, n))

@@ -1,0 +1,142 @@
+"""Fitted, JSON-like recipes that turn streams into the matrices that a network takes."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+from scipy import sparse
+
+from distsess.config.sections import Section
+from distsess.formats.cells import labels, numbers
+from distsess.formats.streams import Chunk, Stream, first, starts_of, warn_once
+
+_WIDEST_DENSE_ONE_HOT = 256
+
+
+class Numbers(Section):
+    """Standardised. A missing value then becomes 0, and sets a flag if training had any."""
+
+    kind: Literal["numbers"] = "numbers"
+    name: str
+    mean: list[float]
+    scale: list[float]
+    gaps: list[int]
+
+    @property
+    def width(self) -> int:
+        return len(self.mean) + len(self.gaps)
+
+    def encode(self, chunk: Chunk) -> Stream:
+        stream = dense(chunk, self.name, len(self.mean))
+        missing = np.isnan(stream.values)
+        standard = np.where(missing, 0, (stream.values - self.mean) / self.scale)
+        return Stream(np.hstack([standard, missing[:, self.gaps]]), stream.starts)
+
+
+class Categories(Section):
+    """One-hot, with missing as a category of its own. An unknown label is all zeros."""
+
+    kind: Literal["categories"] = "categories"
+    name: str
+    labels: list[str]
+    complete: bool
+    """Whether every label in the training data is listed."""
+
+    @property
+    def width(self) -> int:
+        return len(self.labels)
+
+    def encode(self, chunk: Chunk) -> Stream:
+        stream = labels(chunk, self.name)
+        codes = codes_of(stream, self._known)
+        known = codes >= 0
+        if self.complete and (at := first(~known)) is not None:
+            problem = f"{stream.values[at].as_py()[:40]!r} is not in the training data"
+            warn_once(
+                chunk.path, self.name, chunk.fault(self.name, at, f"{problem}, so it is left out")
+            )
+        rows = np.ones(known.sum()), codes[known], starts_of(known)
+        return Stream(sparse.csr_array(rows, (len(codes), self.width)), stream.starts)
+
+    @cached_property
+    def _known(self) -> pa.Array:
+        return pa.array(self.labels, pa.string())
+
+
+class Sparse(Section):
+    """Scaled into [-1, 1], which keeps zeros. Indices beyond the training data's are left out."""
+
+    kind: Literal["sparse"] = "sparse"
+    name: str
+    width: int
+    scaled: list[int]
+    scale: list[float]
+
+    def encode(self, chunk: Chunk) -> Stream:
+        stream = numbers(chunk, self.name)
+        if not stream.is_sparse:
+            raise chunk.fault(self.name, 0, "expected index:value pairs, as in the training data")
+        rows = stream.values.copy()
+        rows.resize(rows.shape[0], self.width)
+        rows.data /= self._divisors[rows.indices]
+        return Stream(rows, stream.starts)
+
+    @cached_property
+    def _divisors(self) -> Any:
+        divisors = np.ones(self.width, np.float32)
+        divisors[self.scaled] = self.scale
+        return divisors
+
+
+Encoder = Annotated[Numbers | Categories | Sparse, Field(discriminator="kind")]
+
+
+class Input(Section):
+    """One input of a model: the encodings of some streams, side by side."""
+
+    encoders: list[Encoder]
+    sequence: bool
+
+    @property
+    def width(self) -> int:
+        return sum(encoder.width for encoder in self.encoders)
+
+    @property
+    def is_sparse(self) -> bool:
+        one_hot = sum(e.width for e in self.encoders if isinstance(e, Categories))
+        return one_hot > _WIDEST_DENSE_ONE_HOT or any(isinstance(e, Sparse) for e in self.encoders)
+
+    def encode(self, chunk: Chunk) -> Stream:
+        parts = [encoder.encode(chunk) for encoder in self.encoders]
+        single = np.arange(len(chunk) + 1)
+        starts = [single if part.starts is None else part.starts for part in parts]
+        expected = starts[0] if self.sequence else single
+        for encoder, own in zip(self.encoders, starts, strict=True):
+            if (sample := first(own[1:] != expected[1:])) is not None:
+                found, wanted = np.diff(own)[sample], np.diff(expected)[sample]
+                problem = f"{found} steps, where its input has {wanted}"
+                raise chunk.fault(encoder.name, own[sample], problem)
+        if self.is_sparse:
+            values = sparse.hstack([sparse.csr_array(part.values) for part in parts], "csr")
+        else:
+            values = np.hstack([p.values.toarray() if p.is_sparse else p.values for p in parts])
+        return Stream(values.astype(np.float32), expected if self.sequence else None)
+
+
+def dense(chunk: Chunk, name: str, width: int) -> Stream:
+    stream = numbers(chunk, name)
+    if stream.is_sparse or stream.values.shape[1] != width:
+        found = "a sparse vector" if stream.is_sparse else stream.values.shape[1]
+        raise chunk.fault(name, 0, f"expected {width} values, as in the training data, not {found}")
+    return stream
+
+
+def codes_of(stream: Stream, known: pa.Array) -> Any:
+    """The position of each label among the known ones, failing that in another case, or -1."""
+    codes = pc.index_in(stream.values, known)
+    if codes.null_count:
+        codes = codes.fill_null(pc.index_in(pc.utf8_lower(stream.values), pc.utf8_lower(known)))
+    return codes.fill_null(-1).to_numpy().astype(np.int64)

@@ -1,0 +1,63 @@
+"""Picks the reader for a table file."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+from distsess.errors import InputError
+from distsess.formats.arrays import read_hdf5, read_numpy
+from distsess.formats.cntk_binary import read_cntk_binary, read_dssm
+from distsess.formats.cntk_text import read_cntk_text
+from distsess.formats.csv_reader import read_csv
+from distsess.formats.libsvm import read_libsvm
+from distsess.formats.lines import extension
+from distsess.formats.parquet import read_parquet
+from distsess.formats.source import Format, Source
+from distsess.formats.streams import Chunk, folded
+
+_READERS: dict[Format, tuple[Callable[[Source], Iterator[Chunk]], str]] = {
+    "csv": (read_csv, ".csv .tsv"),
+    "parquet": (read_parquet, ".parquet .pq"),
+    "hdf5": (read_hdf5, ".h5 .hdf5"),
+    "numpy": (read_numpy, ".npy .npz"),
+    "libsvm": (read_libsvm, ".libsvm .svm"),
+    "cntk_text": (read_cntk_text, ".ctf"),
+    "cntk_binary": (read_cntk_binary, ".bin"),
+    "dssm": (read_dssm, ""),
+}
+_CNTK_LINE = re.compile(r"(\d+\s*)?\|(#|[^\s|]+\s+[-+\d|])")
+_LIBSVM_LINE = re.compile(r"([-+\d.eE]+\s+)?(qid:\d+\s+)?\d+:[-+\d.eE]+(\s|$)")
+
+
+def format_of(source: Source) -> Format:
+    if source.format:
+        return source.format
+    suffix = extension(source.path)
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{source.path}: save the sheet as CSV first")
+    for kind, (_, suffixes) in _READERS.items():
+        if suffix in suffixes.split():
+            return kind
+    for line in islice(source.lines(), 1000):
+        if (start := line.strip()[:1000]) and not start.startswith("#"):
+            if _CNTK_LINE.match(start):
+                return "cntk_text"
+            return "libsvm" if _LIBSVM_LINE.match(start) else "csv"
+    return "csv"
+
+
+def read_chunks(source: Source) -> Iterator[Chunk]:
+    """The whole file in order, a bounded part at a time. There is at least one sample."""
+    read, _ = _READERS[format_of(source)]
+    renames = {folded(old): new for old, new in source.rename.items()}
+    chunk = None
+    for chunk in read(source):
+        if renames:
+            streams = chunk.streams.items()
+            kept = {name: parse for name, parse in streams if folded(name) not in renames}
+            new = {renames[folded(name)]: parse for name, parse in streams if name not in kept}
+            chunk = replace(chunk, streams=kept | new)
+        yield chunk
+    if chunk is None:
+        raise InputError(f"{source.path}: holds no rows of data")

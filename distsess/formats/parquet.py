@@ -1,0 +1,150 @@
+"""Parquet: a list of numbers is a vector, and a list of vectors or of strings is a sequence."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from distsess import files
+from distsess.errors import InputError
+from distsess.formats.memory import TRIFLE, check_room
+from distsess.formats.source import Source
+from distsess.formats.streams import (
+    CHUNK_BYTES,
+    CHUNK_VALUES,
+    LEAVE_OUT,
+    MAX_DENSE_WIDTH,
+    MAX_STREAMS,
+    Chunk,
+    Fault,
+    Stream,
+    first,
+    row_of,
+    starts_of,
+)
+
+_NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+_COPIES = 4  # of a batch, while it is decoded and converted
+_LISTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+
+
+def read_parquet(source: Source) -> Iterator[Chunk]:
+    path, done = files.local_copy(source.path), 0
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            if not file.metadata.num_rows:
+                return
+            if file.metadata.num_columns > MAX_STREAMS:
+                raise InputError(f"{source.path}: more than the limit of {MAX_STREAMS:,} columns")
+            group = file.metadata.row_group(0)
+            values = sum(group.column(i).num_values for i in range(group.num_columns))
+            step = max(1, CHUNK_VALUES * max(1, group.num_rows) // max(100, values))
+            harmless = min(CHUNK_BYTES // min(step, file.metadata.num_rows), TRIFLE // _COPIES)
+            row_size = max(_row_sizes(path, file.metadata, harmless))
+            check_room(_COPIES * row_size, f"{source.path}: a row, once expanded,")
+            for batch in file.iter_batches(min(step, max(1, CHUNK_BYTES // row_size))):
+                batch.validate(full=True)
+                streams = {
+                    name: partial(_stream, column, partial(_fault, source.path, done, name))
+                    for name, column in zip(batch.schema.names, batch.columns, strict=True)
+                    if not name.startswith("__index_level_")  # pandas' row numbers
+                }
+                yield Chunk(source.path, "row", done + 1 + np.arange(len(batch)), streams)
+                done += len(batch)
+    except MemoryError:
+        problem = "once expanded, the rows from here on do not fit in memory"
+        raise InputError(f"{source.path}, row {done + 1}: {problem}") from None
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{source.path}, row {done + 1}: not valid Parquet: {error}") from None
+
+
+def _row_sizes(path: Path, metadata: pq.FileMetaData, harmless: int) -> Iterator[int]:
+    """The expanded bytes of a row in each group. A value that recurs is stored only once.
+
+    Up to `harmless` bytes a bound from the metadata will do, and nothing is read.
+    """
+    texts = [c.path for c in metadata.schema if c.physical_type == "BYTE_ARRAY"]
+    with pq.ParquetFile(
+        path, metadata=metadata, read_dictionary=texts, buffer_size=2**20, pre_buffer=False
+    ) as file:
+        for index in range(metadata.num_row_groups):
+            group = metadata.row_group(index)
+            columns = list(map(group.column, range(group.num_columns)))
+            size = _row_size(columns, group.num_rows, lambda c: c.total_uncompressed_size)
+            if size > harmless and (coded := [c.path_in_schema for c in columns if _is_coded(c)]):
+                top = next(file.iter_batches(1, [index], coded, use_threads=False))
+                longest: dict[str, int] = {}
+                for name, column in zip(top.schema.names, top.columns, strict=True):
+                    longest[name] = max(longest.get(name, 0), _longest_entry(column))
+                size = _row_size(columns, group.num_rows, partial(_of_its_field, longest))
+            yield size
+
+
+def _row_size(
+    columns: list[pq.ColumnChunkMetaData],
+    rows: int,
+    longest_entry: Callable[[pq.ColumnChunkMetaData], int],
+) -> int:
+    size = 0
+    for column in columns:
+        each = 8 + (longest_entry(column) if _is_coded(column) else 0)
+        size += max(column.total_uncompressed_size, column.num_values * each)
+    return 1 + size // max(1, rows)
+
+
+def _is_coded(column: pq.ColumnChunkMetaData) -> bool:
+    is_text = column.physical_type == "BYTE_ARRAY"
+    return bool(is_text and column.has_dictionary_page and column.num_values)
+
+
+def _of_its_field(sizes: dict[str, int], column: pq.ColumnChunkMetaData) -> int:
+    """A column's path begins with the name of its field, which may itself hold dots."""
+    names = accumulate(column.path_in_schema.split("."), "{}.{}".format)
+    return max(sizes.get(name, 0) for name in names)
+
+
+def _longest_entry(column: pa.Array) -> int:
+    """Of the dictionary, which comes whole with the first row."""
+    if pa.types.is_dictionary(column.type):
+        return int(pc.max(pc.binary_length(column.dictionary)).as_py() or 0)
+    return _longest_entry(column.values) if any(test(column.type) for test in _LISTS) else 0
+
+
+def _fault(path: str, above: int, name: str, row: int, problem: str) -> InputError:
+    return InputError(f"{path}, row {above + row + 1}: {name}: {problem}")
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return any(test(kind) for test in _NUMERIC)
+
+
+def _stream(column: pa.Array, fault: Fault) -> Stream:
+    if _is_numeric(column.type):
+        exact = pa.types.is_integer(column.type) and not column.null_count  # ids may pass 2**53
+        numbers = column if exact else column.cast(pa.float64(), safe=False)
+        return Stream(numbers.to_numpy(zero_copy_only=False)[:, None])
+    if not any(test(column.type) for test in _LISTS):
+        try:
+            return Stream(column.cast(pa.string()))
+        except pa.ArrowException:
+            raise fault(0, f"cannot use the type {column.type}; {LEAVE_OUT}") from None
+    lengths = np.asarray(pc.list_value_length(column).fill_null(0))
+    if (row := first(lengths == 0)) is not None:
+        raise fault(row, "the list is empty or missing")
+    starts = starts_of(lengths)
+    inner = _stream(column.flatten(), lambda step, problem: fault(row_of(starts, step), problem))
+    if inner.starts is not None:
+        raise fault(0, f"the type {column.type} is nested too deeply; {LEAVE_OUT}")
+    if not _is_numeric(column.type.value_type):
+        return Stream(inner.values, starts)
+    if (row := first(lengths != lengths[0])) is not None:
+        advice = "store a sequence as a list of lists"
+        raise fault(row, f"{lengths[row]} numbers, where other rows have {lengths[0]}; {advice}")
+    if lengths[0] > MAX_DENSE_WIDTH:
+        raise fault(0, f"wider than the limit of {MAX_DENSE_WIDTH:,} dense values")
+    return Stream(inner.values.reshape(len(column), -1))

@@ -1,0 +1,1 @@
+"""Workers on Ray Train, and Ray jobs. Nothing else imports Ray."""

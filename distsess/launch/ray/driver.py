@@ -1,0 +1,90 @@
+"""The child process that drives Ray. It lives only as long as its link to the session."""
+
+import os
+import queue
+import secrets
+import shutil
+import site
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from distsess.errors import ExplainedError, RunError
+from distsess.launch.messages import Ended
+from distsess.launch.ray.request import RayRequest
+from distsess.launch.reaping import kill_descendants
+
+_TUNING = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # prints reach the user through the relay
+    "TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES": "1",  # NCCL must see its peers on a node
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+# An embedded Ray has no dashboard, and gathering for one would take CPU time from the workers.
+_UNWATCHED = {
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_metrics_report_interval_ms": "600000",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # looks for new logs less often
+}
+
+
+def main() -> None:
+    link = Connection(int(sys.argv[1]))
+    request: RayRequest = link.recv()
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(link, inbox, request), daemon=True).start()
+    home = os.environ.get("HOME")
+    _set_environment(request)
+    try:
+        from distsess.launch.ray.training import train  # Ray reads the environment on import
+
+        train(request, home, link, inbox)
+    except Exception as error:
+        explained = error if isinstance(error, ExplainedError) else RunError(f"Ray failed: {error}")
+        link.send(Ended(explained))
+        threading.Event().wait()  # the session ends this process and those below it
+
+
+def _listen(link: Connection, inbox: queue.SimpleQueue[Any], request: RayRequest) -> None:
+    with suppress(EOFError, OSError):
+        while True:
+            inbox.put(link.recv())
+    kill_descendants(os.getpid())
+    shutil.rmtree(request.scratch, ignore_errors=True)
+    os._exit(1)
+
+
+def _set_environment(request: RayRequest) -> None:
+    for name, value in _TUNING.items():
+        os.environ.setdefault(name, value)
+    if request.fewest != request.most:
+        # Ray still counts a dead node at first, and waits this long for the old size.
+        os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "2")
+    if request.address:
+        return
+    # A head asks the cloud metadata addresses where it runs, unless this file is in its home.
+    Path(request.scratch, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(
+        _UNWATCHED,
+        PYTHONUSERBASE=site.getuserbase(),
+        HOME=request.scratch,
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this binds everything to loopback
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_worker_niceness="0",  # at Ray's 15, any other busy program starves the workers
+    )
+    for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_AUTH_TOKEN_PATH"):
+        os.environ.pop(name, None)
+
+
+if __name__ == "__main__":
+    main()

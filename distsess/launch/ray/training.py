@@ -1,0 +1,125 @@
+"""Runs Ray Train in the driving process, and passes messages to and from its workers."""
+
+import pickle
+import queue
+import re
+import signal
+import threading
+import time
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+from ray.train import get_context
+from ray.train.v2.api.callback import UserCallback
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.train.v2.api.exceptions import WorkerGroupError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distsess.launch.messages import Lost, OutOfRestarts
+from distsess.launch.ray.cluster import connect
+from distsess.launch.ray.elastic import NodeWatch
+from distsess.launch.ray.relay import Relay
+from distsess.launch.ray.request import Placement, RayRequest
+from distsess.launch.watchdog import Pulse, end_process_after
+
+_GROWTH_CHECK_SECONDS = 5.0
+_IMPORT_SECONDS = 120.0
+"""A timeout that suits the steps may be far too short for loading torch."""
+
+
+def train(
+    request: RayRequest, home: str | None, link: Connection, inbox: queue.SimpleQueue[Any]
+) -> None:
+    resources = connect(request)
+    # Stopping a Ray job signals each of its processes, and this one must outlive the save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    link.send(None)  # ready
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    relay = Relay.options(scheduling_strategy=here).remote()
+    embedded = not request.address
+    placement = Placement(
+        request.threads,
+        resources["GPU"],
+        request.timeout,
+        scratch=request.scratch if embedded else None,
+        home=home if embedded else None,
+    )
+    elastic = request.fewest != request.most
+    # Not TorchTrainer: its rendezvous store listens on every interface, outside Ray's token.
+    trainer = DataParallelTrainer(
+        _train_worker,
+        train_loop_config={"job": [ray.put(inbox.get())], "placement": placement, "relay": relay},
+        scaling_config=ScalingConfig(
+            num_workers=(request.fewest, request.most) if elastic else request.most,
+            use_gpu=resources["GPU"] > 0,
+            resources_per_worker={kind: need for kind, need in resources.items() if need},
+            elastic_resize_monitor_interval_s=_GROWTH_CHECK_SECONDS,
+        ),
+        # Ray stores nothing of ours: the run folder's manifest alone says where to resume.
+        run_config=RunConfig(  # type: ignore[arg-type]  # Ray annotates it with the V1 class
+            storage_path=request.scratch,
+            failure_config=FailureConfig(max_failures=request.max_restarts),
+            callbacks=[_ReportLoss(relay)],
+        ),
+    )
+    fitted: Future[None] = Future()
+    threading.Thread(target=_fit, args=(trainer, fitted), daemon=True).start()
+    _pass_messages(relay, link, inbox, fitted, elastic)
+    try:
+        fitted.result()
+    except WorkerGroupError as error:
+        link.send(OutOfRestarts(_cause(error)))
+        threading.Event().wait()  # the session ends this process and those below it
+
+
+def _fit(trainer: DataParallelTrainer, fitted: Future[None]) -> None:
+    try:
+        trainer.fit()
+        fitted.set_result(None)
+    except BaseException as error:
+        fitted.set_exception(error)
+
+
+def _pass_messages(
+    relay: Any, link: Connection, inbox: queue.SimpleQueue[Any], fitted: Future[None], elastic: bool
+) -> None:
+    reason, watch, over = None, NodeWatch() if elastic else None, False
+    while not over:
+        over = fitted.done()
+        if not inbox.empty():
+            reason = inbox.get()
+        messages = ray.get(relay.collect.remote(reason, bool(watch and watch.wants_commit())))
+        for message in messages:
+            link.send_bytes(message)
+        if watch:
+            watch.overhear(messages)
+        time.sleep(0.2)
+
+
+def _train_worker(arguments: dict[str, Any]) -> None:
+    placement, relay = arguments["placement"], arguments["relay"]
+    end_process_after(max(placement.timeout, _IMPORT_SECONDS))
+    relay.post.remote([pickle.dumps(Pulse(get_context().get_world_rank()))], False)
+    from distsess.launch.ray.worker import serve  # torch is imported in workers only
+
+    serve(ray.get(arguments["job"][0]), placement, relay)
+
+
+class _ReportLoss(UserCallback):
+    def __init__(self, relay: Any) -> None:
+        self._relay = relay
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        rank, error = min(worker_exceptions.items())
+        self._relay.post.remote([pickle.dumps(Lost(f"rank {rank}: {_cause(error)}"))], False)
+
+
+def _cause(error: BaseException) -> str:
+    for inner in getattr(error, "worker_failures", {}).values():
+        error = inner
+    # Gloo puts its source file in front and a paragraph of advice behind.
+    first_line = re.sub(r"^\[\S+\] ", "", str(error).strip().partition("\n")[0])
+    return first_line.partition(". ")[0].removesuffix(".")[:200]

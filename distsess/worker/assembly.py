@@ -1,0 +1,155 @@
+"""Builds one rank, wherever it was started, and runs the loop on it."""
+
+import logging
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from functools import partial
+
+import torch
+
+from distsess.control.callbacks import Callbacks
+from distsess.control.coordinator import Coordinator
+from distsess.control.events import Callback, Event, Trained
+from distsess.control.plan import Plan
+from distsess.engine.datasets import open_datasets
+from distsess.engine.devices import torch_settings
+from distsess.engine.group import Group, is_lost_peer
+from distsess.engine.replica import Replica
+from distsess.engine.task import Dataset
+from distsess.engine.weights import load_model, misfits
+from distsess.errors import InputError, one_line, suggestion
+from distsess.store.folder import Folder
+from distsess.store.history import HISTORY_TABLE
+from distsess.store.lease import Attempt, prove_access
+from distsess.store.record import result_of, starting_point
+from distsess.store.recovery import recover
+from distsess.store.snapshot import read_snapshot
+from distsess.store.writer import Writer
+from distsess.tracking.console import LIVE
+from distsess.tracking.history_table import history_csv
+from distsess.worker import loop
+from distsess.worker.job import Job
+from distsess.worker.leader import Host, Leader
+from distsess.worker.mirroring import open_mirror
+from distsess.worker.profiler import Profiler
+
+logger = logging.getLogger("distsess")
+
+
+def work(
+    job: Job,
+    host: Host,
+    rank: int,
+    device: torch.device,
+    threads: int | None,
+    join: Callable[[], Group],
+) -> None:
+    config = job.plan.config
+    folder = Folder(config.run_dir, patient=True)
+    prove_access(folder, job.session, rank)
+    with torch_settings(device, threads, config.reproducible):
+        datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
+        with closing(Replica(job.plan, job.task, datasets, join(), device, job.hooks)) as replica:
+            if rank == 0:
+                _lead(job, replica, host, folder)
+            else:
+                _take_initial_weights(job, replica, None)
+                loop.run(replica, None, host.still_alive)
+
+
+def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
+    config = job.plan.config
+    attempt = Attempt.within(folder, job.session)
+    last = recover(folder)
+    assert last, "the driver wrote the first manifest"
+    for problem in last.problems:
+        logger.warning("Falling back to an older commit: %s", problem)
+    _take_initial_weights(job, replica, not last.manifest.snapshots)
+    assert config.tracking.every, "planning fixes it"
+    with Writer(folder, attempt, last, config.checkpoint.keep) as writer:
+        mirror = open_mirror(job, folder, last.manifest.run_id, writer.history())
+        ours: list[Callback] = [writer.note, partial(_question_metric, job.plan, replica)]
+        ours += [mirror] if mirror else []
+        ours += [Profiler(folder)] if job.profile else []
+        callbacks = Callbacks([*ours, *job.callbacks], config.tracking.every)
+        coordinator = Coordinator(
+            job.plan,
+            last.manifest.state.continued(config, last.manifest.config),
+            summarize=job.task.summarize,
+            statistic=job.statistic,
+            base_rate=replica.state.optimizers.base_rates[0],
+            cadences=[*callbacks.cadences, LIVE],
+        )
+        leader = Leader(coordinator, writer, callbacks, host, job.task.assets, job.recipe)
+        try:
+            parameters = sum(parameter.numel() for parameter in replica.model.parameters())
+            leader.start(replica.group.size, replica.measurer.device.type, parameters)
+            loop.run(replica, leader, host.still_alive)
+            manifest = writer.manifest
+            folder.write(HISTORY_TABLE, history_csv(writer.history()))
+            leader.finish(result_of(folder, manifest, manifest.status, manifest.reason))
+        except Exception as error:
+            if not is_lost_peer(error):
+                with suppress(Exception):  # the first error is the one to show
+                    leader.finish(result_of(folder, writer.manifest, "failed", one_line(error)))
+            raise
+        finally:
+            if mirror:
+                mirror.close()
+
+
+def _question_metric(plan: Plan, replica: Replica, event: Event) -> None:
+    """A misspelt metric would otherwise go unnoticed until the first reading."""
+    metric = plan.config.validation.metric
+    if not (isinstance(event, Trained) and event.spent.updates == event.updates):
+        return
+    if replica.measurer.gives_rows:  # from which it may come, in evaluation only
+        return
+    if plan.validates and event.metrics and metric not in event.metrics:
+        logger.warning(
+            "validation.metric: training reports no %r, and the run will fail unless "
+            "evaluation does; %s",
+            metric,
+            suggestion(metric, event.metrics),
+        )
+
+
+def _take_initial_weights(job: Job, replica: Replica, at_start: bool | None) -> None:
+    origin, group = job.plan.config.origin, replica.group
+    if not (origin and group.broadcast(at_start)):
+        return
+    weights = None
+    if group.rank == 0:
+        with starting_point(origin.run) as (_, path):
+            weights = read_snapshot(path, parts=("model",)).weights
+    weights = group.broadcast_weights(weights)
+    left_out = misfits(replica.model, weights)
+    listed = "".join(f"\n  {name}: {why}" for name, why in left_out.items())
+    if origin.strict:
+        try:
+            load_model(replica.model, weights)  # a module may adapt what looks like a misfit
+        except InputError as error:
+            raise InputError(
+                f"init_from: the task's model does not fit the stored weights:{listed or error}\n"
+                f"To take those that fit, set init_from: {{run: {origin.run}, strict: false}}."
+            ) from None
+        return
+    if replica.model.state_dict().keys() <= left_out.keys():
+        raise InputError(f"init_from: no stored tensor fits the task's model:{listed}")
+    if left_out and group.rank == 0:
+        logger.warning("init_from: took every tensor but these:%s", listed)
+    load_model(replica.model, weights, without=left_out)
+
+
+def _own_datasets(job: Job) -> Mapping[str, Dataset]:
+    worker = f"the worker on {socket.gethostname()}"
+    try:
+        datasets = open_datasets(job.task, job.plan.samples)
+    except (InputError, FileNotFoundError) as error:
+        raise InputError(
+            f"{worker} cannot read the data: {error}. Use paths that every node shares, or s3://."
+        ) from None
+    if (found := {split: len(data) for split, data in datasets.items()}) != job.plan.samples:
+        raise InputError(f"{worker} has {found} samples, but the driver has {job.plan.samples}")
+    return datasets

@@ -1,0 +1,48 @@
+"""Every rank's whole life: take a command from rank 0, carry it out, report."""
+
+import time
+from collections.abc import Callable
+
+from distsess.control.commands import (
+    Commit,
+    Diagnose,
+    Evaluate,
+    Finish,
+    Omit,
+    Restore,
+    Snapshot,
+    Train,
+)
+from distsess.engine.replica import Replica
+from distsess.worker.leader import Leader
+
+
+def run(replica: Replica, leader: Leader | None, still_alive: Callable[[], None]) -> None:
+    """`leader` is None on every rank but 0."""
+    group = replica.group
+    while True:
+        still_alive()
+        began = time.perf_counter()
+        command = group.broadcast(leader.next_command() if leader else None)
+        outcome: object = None
+        match command:
+            case Train():
+                outcome = replica.train(command)
+            case Diagnose():
+                outcome = replica.diagnose(command, still_alive)
+            case Evaluate():
+                outcome = replica.evaluate(command)
+            case Omit():
+                replica.omit(command)
+            case Snapshot(key):
+                replica.agreement.check()
+                outcome = leader and leader.hold(key, replica.state.capture())
+            case Restore(key, amended):
+                weights = group.broadcast_weights(leader.weights(key) if leader else None)
+                replica.restore(weights, amended)
+            case Commit() if leader:
+                leader.commit(command)
+            case Finish():
+                return
+        if leader:
+            leader.record(command, outcome, time.perf_counter() - began)
