@@ -4,11 +4,13 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 CLUSTER_TESTS := $(BIN)/pytest --quiet -m cluster --durations=15
 # These have networks of their own, so they can run beside the tests on loopback.
 IN_NAMESPACES := tests/deploy/test_submit.py tests/launch/test_nodes.py
-# These hold the product to a number of seconds, so nothing runs beside them.
+# These hold the product to a number of seconds, so they get a core to themselves.
 TIMED := tests/launch/test_signals.py tests/tracking/test_outages.py \
 	tests/tracking/test_tracked_runs.py
+# These keep at most the other core busy.
+ON_ONE_CORE := tests/store tests/test_limits.py
 
-.PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed lint tools
+.PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store lint tools
 
 demo: .venv/installed
 	$(BIN)/distsess demo
@@ -16,7 +18,7 @@ demo: .venv/installed
 
 test: test-quick test-slow
 	@$(MAKE) --no-print-directory --jobs=2 test-namespaces test-loopback
-	@$(MAKE) --no-print-directory test-timed
+	@$(MAKE) --no-print-directory --jobs=2 test-timed test-store
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest --quiet -m "not cluster and not slow"
@@ -28,10 +30,13 @@ test-namespaces: .venv/installed-dev
 	$(CLUSTER_TESTS) $(IN_NAMESPACES)
 
 test-loopback: .venv/installed-dev
-	$(CLUSTER_TESTS) $(addprefix --ignore=,$(IN_NAMESPACES) $(TIMED))
+	$(CLUSTER_TESTS) $(addprefix --ignore=,$(IN_NAMESPACES) $(TIMED) $(ON_ONE_CORE))
 
 test-timed: .venv/installed-dev
 	$(CLUSTER_TESTS) $(TIMED)
+
+test-store: .venv/installed-dev
+	$(CLUSTER_TESTS) $(ON_ONE_CORE)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -40,6 +40,7 @@ SLOW_THROUGHOUT = [
         "deploy",
         "export",
         "launch",
+        "remedies",
         "store/test_stored_tasks.py",
         "tasks/language_model/test_runs.py",
         "tasks/test_causal_lm.py",

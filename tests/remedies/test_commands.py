@@ -85,7 +85,6 @@ EXPORT = "export own --task :Bare "
 MANIFEST = "manifest job.yaml --image i "
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "message", "remedy", "printed"),
     [

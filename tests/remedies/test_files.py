@@ -49,7 +49,6 @@ def samples_in(config):
     return prepare(config, None, (), fresh=False).job.plan.samples["train"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "message", "remedy", "samples"),
     [
@@ -89,7 +88,6 @@ LISTED = {"inputs": ["x", "z"]}
 AMOUNTS = "x,y\n1,0.5\n2,1.5\n"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "given", "message", "remedy", "samples"),
     [
@@ -166,7 +164,6 @@ IDS = "x,id,y\n" + "".join(f"{n},{chr(0x4E00 + n)},{'ab'[n % 2]}\n" for n in ran
 GRADES = "x,y\n" + "".join(f"{n},{n % 3}\n" for n in range(6))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message", "remedy"),
     [

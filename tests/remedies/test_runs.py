@@ -133,7 +133,6 @@ def weighted(weight):
 SOUND = measuring(lambda losses: {"loss": ds.Sum(losses.sum(), 2)})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "message", "remedy"),
     [
@@ -241,7 +240,6 @@ def test_the_extra_that_is_named_holds_transformers(monkeypatch):
     assert any("transformers" in each for each in project["optional-dependencies"]["causal-lm"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("remedy", "set_aside"),
     [({"batch": {"size": 2}}, False), ({"fresh": True}, True)],
@@ -256,7 +254,6 @@ def test_another_recipe(tmp_path, capsys, remedy, set_aside):
     assert ("The old run is now in" in capsys.readouterr().err) == set_aside
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("origin", "message"), [("b", "Choose another run_dir"), ("a", "name another run")]
 )
@@ -282,7 +279,6 @@ def test_a_run_that_appeared_while_preparing_is_tried_again(tmp_path):
 STUCK = {"validation": {"patience": 0, "min_improvement": 9}}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tight", "loose"),
     [
@@ -299,7 +295,6 @@ def test_a_finished_run_goes_on_under_a_looser_stop(tmp_path, capsys, tight, loo
     assert go(tmp_path, **STUCK, **loose).spent.updates > first.spent.updates
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "remedy"),
     [
@@ -323,7 +318,6 @@ def test_an_amendment_that_spoils_the_candidates_reading(tmp_path):
     assert go(tmp_path, amend=True, **budget(4)).spent.updates == 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "message", "remedy"),
     [
@@ -365,7 +359,6 @@ def test_idle_workers(tmp_path, caplog, remedy):
     assert "idle" not in warnings(**remedy)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fresh", [False, True], ids=["restore", "fresh"])
 def test_a_run_with_no_intact_commit(tmp_path, fresh):
     go(run := tmp_path / "run")

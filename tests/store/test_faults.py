@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -167,6 +168,20 @@ def test_a_full_cache_disk_is_named_and_left_as_it_was(tmp_path, small_disk, mon
     assert shutil.disk_usage(small_disk).used < 100_000
     monkeypatch.setenv("DISTSESS_CACHE", str(tmp_path / "cache"))
     assert session.train().state == "finished"
+
+
+@pytest.mark.cluster
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root on Linux")
+def test_a_full_disk_on_the_way_to_s3_is_named(tmp_path, small_disk, server, monkeypatch):
+    folder, data = Folder(server.uri("bucket/scratch")), bytes(2**22)
+    monkeypatch.setattr(tempfile, "tempdir", None)  # where it remembers the variable
+    monkeypatch.setenv("TMPDIR", str(small_disk))
+    with pytest.raises(ds.RunError, match=f"No space left on device in {small_disk}, which TMPDIR"):
+        folder.write("file", data)
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    folder.write("file", data)
+    assert folder.read("file") == data
 
 
 def test_a_second_writer_is_refused(tmp_path):

@@ -8,6 +8,10 @@ import pytest
 import distsess as ds
 from distsess.candidate import open_candidate
 from distsess.cli.evaluate import evaluate
+from distsess.launch.processes import Processes
+from distsess.planning.prepare import prepare
+from distsess.session import run
+from distsess.tracking.console import Console
 from tests.support.outside import ROOT, shared
 from tests.support.tables import saved
 
@@ -16,7 +20,10 @@ SHORT = {"tracking": {"enabled": False}, "stop": {"max_updates": 150}}
 
 def trained(run_dir, task, **settings):
     config = ds.Config(run_dir=run_dir, task={"name": "tabular", **task}, **SHORT | settings)
-    return ds.TrainingSession(config).train()
+    if config.cluster.most == 1:
+        return ds.TrainingSession(config).train()
+    with Console() as console:  # on plain processes, without the time that Ray takes to start
+        return run(prepare(config, None, (), fresh=False), Processes(), console)
 
 
 @pytest.mark.slow
@@ -80,7 +87,7 @@ def test_iris_needs_only_its_files_and_target(tmp_path):
     assert open_candidate(str(tmp_path / "run")).evaluate(None).metrics["accuracy"] >= 0.85
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_two_workers_with_loaders_and_a_resume_give_the_bits_of_one(tmp_path):
     task = {"train": sequences(tmp_path / "t.ctf", 101, 0), "target": ["class", "flip"]}
     task["types"] = {"flip": "number"}
