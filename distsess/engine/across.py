@@ -47,18 +47,20 @@ class SeveralMicroBatchesError(InputError):
 
 class _Measuring(threading.local):
     batch: Batch | None = None
+    gathered: list[Tensor]
 
 
 _measuring = _Measuring()
 
 
 @contextmanager
-def measuring(batch: Batch) -> Iterator[None]:
-    _measuring.batch = batch
+def measuring(batch: Batch) -> Iterator[list[Tensor]]:
+    """Yields the list of what `gather` returns meanwhile, where that has a gradient."""
+    _measuring.batch, _measuring.gathered = batch, []
     try:
-        yield
+        yield _measuring.gathered
     finally:
-        _measuring.batch = None
+        _measuring.batch, _measuring.gathered = None, []
 
 
 def gather(tensor: Tensor) -> Tensor:
@@ -75,26 +77,32 @@ def gather(tensor: Tensor) -> Tensor:
             f"turn on {len(set(batch.holders))} worker(s). Raise batch.micro_size to the batch "
             "over the workers; reproducible and a range of workers set it for you."
         )
-    if batch.idle:  # its loss counts for nothing, and nobody waits for its rows
-        return tensor
-    (part,) = batch.mine
-    return _Gather.apply(tensor, batch.holders, part)  # type: ignore[no-any-return, no-untyped-call]
+    whole: Tensor = _Gather.apply(tensor, batch)  # type: ignore[no-untyped-call]
+    if whole.requires_grad:
+        _measuring.gathered.append(whole)
+    return whole
 
 
 class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, holders: Sequence[int], part: int) -> Tensor:
-        shape = torch.tensor(tensor.shape)
-        traded = Group.trade(holders, [shape] * len(holders), [shape.shape] * len(holders))
-        shapes = [each.tolist() for each in traded]
-        if any(each[1:] != shapes[0][1:] for each in shapes):
-            raise InputError(f"ds.gather: the workers' shapes differ beyond the rows: {shapes}")
-        context.holders, context.part, context.shapes = holders, part, shapes
-        return torch.cat(Group.trade(holders, [tensor] * len(holders), shapes))
+    """An idle rank gives nothing. It gets the rows, so that its repeated loss is finite too."""
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def forward(context: Any, tensor: Tensor, batch: Batch) -> Tensor:
+        audience = () if batch.idle else (*batch.holders, *batch.idlers)
+        shape = torch.tensor(tensor.shape)
+        awaited = dict.fromkeys(batch.holders, shape)
+        shapes = [each.tolist() for each in Group.trade(dict.fromkeys(audience, shape), awaited)]
+        if any(each[1:] != shapes[0][1:] for each in shapes):
+            raise InputError(f"ds.gather: the workers' shapes differ beyond the rows: {shapes}")
+        context.batch, context.counts, context.own = batch, [n for n, *_ in shapes], tensor.shape
+        awaited = dict(zip(batch.holders, map(tensor.new_empty, shapes), strict=True))
+        return torch.cat(Group.trade(dict.fromkeys(audience, tensor), awaited))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         """Each worker's rows have entered every worker's loss."""
-        theirs = gradient.split([shape[0] for shape in context.shapes])
-        mine = [context.shapes[context.part]] * len(theirs)
-        return torch.stack(Group.trade(context.holders, theirs, mine)).sum(0), None, None
+        holders, zeros = context.batch.holders, gradient.new_zeros(context.own)
+        if context.batch.idle:
+            return zeros, None
+        theirs = dict(zip(holders, gradient.split(context.counts), strict=True))
+        return torch.stack(Group.trade(theirs, dict.fromkeys(holders, zeros))).sum(0), None

@@ -3,7 +3,7 @@
 import os
 import pickle
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -56,23 +56,20 @@ class Group:
 
     @staticmethod
     def trade(
-        ranks: Sequence[int], tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]
+        outgoing: Mapping[int, torch.Tensor], awaited: Mapping[int, torch.Tensor]
     ) -> list[torch.Tensor]:
-        """Gives each of `ranks` its tensor, and gets one of that shape from each.
+        """Sends each rank its tensor, and gets from each rank one like that which is awaited.
 
         Only those ranks take part. It goes through the host, where gloo can send to one peer.
         """
-        received, pending = [], []
-        for rank, tensor, shape in zip(ranks, tensors, shapes, strict=True):
-            if rank == dist.get_rank():
-                received.append(tensor.detach())
-                continue
-            received.append(torch.empty(tuple(shape), dtype=tensor.dtype))
-            outgoing = tensor.detach().cpu().contiguous()
-            pending += [dist.irecv(received[-1], rank), dist.isend(outgoing, rank)]
+        me = dist.get_rank()
+        inbox = {rank: torch.empty(t.shape, dtype=t.dtype) for rank, t in awaited.items()}
+        outbox = {rank: t.detach().cpu().contiguous() for rank, t in outgoing.items()}
+        pending = [dist.irecv(tensor, rank) for rank, tensor in inbox.items() if rank != me]
+        pending += [dist.isend(tensor, rank) for rank, tensor in outbox.items() if rank != me]
         for transfer in filter(None, pending):
             transfer.wait()
-        return [each.to(tensors[0].device) for each in received]
+        return [(outbox if r == me else inbox)[r].to(like.device) for r, like in awaited.items()]
 
     def broadcast_weights(self, weights: Weights | None) -> Weights:
         """Array by array, since pickling would hold two more copies of a large model."""

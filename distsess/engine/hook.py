@@ -23,4 +23,4 @@ class Hook:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes back what `state_dict` gave. Its tensors are on the CPU."""
+        """Takes back what `state_dict` gave."""

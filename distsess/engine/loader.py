@@ -32,6 +32,8 @@ class Batch(NamedTuple):
     """The rank that has each micro-batch."""
     offsets: Sequence[Sequence[int]] = ()
     """Where each micro-batch's samples stand in the batch."""
+    idlers: Sequence[int] = ()
+    """All the ranks that are `idle`."""
 
 
 @dataclass
@@ -69,7 +71,8 @@ class SplitReader:
         holders = [(part * workers // parts - turn) % workers for part in range(parts)]
         idle = self.training and not indices
         mine = {i: self._load(start, i, samples, offsets[i]) for i in ([0] if idle else indices)}
-        return Batch(start, size, parts, mine, idle, holders, offsets)
+        idlers = sorted({*range(workers)} - {*holders}) if self.training else ()
+        return Batch(start, size, parts, mine, idle, holders, offsets, idlers)
 
     def _load(self, start: Progress, part: int, samples: list[int], offsets: Sequence[int]) -> Any:
         dataset, indices = self.dataset, [samples[offset] for offset in offsets]

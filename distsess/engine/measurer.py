@@ -46,9 +46,12 @@ class Measurer(torch.nn.Module):
             raise InputError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
         if any(map(is_lazy, model.parameters())):
             raise InputError("model() has lazy layers; run one batch through it before returning")
-        self.model = model.to(device)
-        if self._dtype:
-            model._apply(self._cast)  # `to` would make complex real
+        if self._dtype and any(t.is_complex() for t in (*model.parameters(), *model.buffers())):
+            self.model: torch.nn.Module = model.to(device)._apply(
+                self._cast
+            )  # `to` would make them real
+        else:
+            self.model = model.to(device=device, dtype=self._dtype)
         for module in model.modules():
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
                 module.sparse = False  # norms, fused optimisers and the fixed tree need dense ones
@@ -72,7 +75,7 @@ class Measurer(torch.nn.Module):
             "step", self._seed, int(self.training), start.updates, part, device=self.device
         )
         measure = self._train if self.training and not eager else self._measure
-        with self.autocast(), measuring(batch):
+        with self.autocast(), measuring(batch) as gathered:
             measured = _checked(measure(self.model, self.placed(batch.mine[part])))
         self._rows = {}
         for name, value in measured.items():
@@ -82,11 +85,16 @@ class Measurer(torch.nn.Module):
                 self._rows[name] = _rows_on_host(name, value, len(batch.offsets[part]))
         self.gives_rows |= len(sums) < len(measured)
         loss = measured["loss"]
-        if getattr(loss.total, "requires_grad", False) or not self.training:
-            return loss.total  # type: ignore[no-any-return]
-        if loss.count:
-            raise InputError('measure(): "loss" has no gradient; do not call item() or detach()')
-        return next(p for p in self.parameters() if p.requires_grad).sum() * 0
+        total: torch.Tensor = loss.total
+        if self.training and not getattr(total, "requires_grad", False):
+            if loss.count:
+                raise InputError(
+                    'measure(): "loss" has no gradient; do not call item() or detach()'
+                )
+            total = next(p for p in self.parameters() if p.requires_grad).sum() * 0
+        for tensor in gathered if self.training else ():  # the others await this rank's gradient
+            total = total + tensor[:0].sum().real
+        return total
 
     def evaluate(self, batches: Iterable[Batch]) -> list[list[Part]]:
         """This rank's micro-batches of each batch."""

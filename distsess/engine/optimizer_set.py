@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from distsess.config.keys import OptimizerConfig
 from distsess.engine.optimizers import build_optimizer, state_keys
 from distsess.engine.task import Task
+from distsess.engine.weights import own_copy
 from distsess.errors import InputError
 
 logger = logging.getLogger("distsess")
@@ -32,26 +33,29 @@ class OptimizerSet:
     def _build(self) -> None:
         given: Any = self._task.optimizer(self._model)
         chosen = list(given) if isinstance(given, Iterable) else [given] if given else []
-        self._is_own = any(hasattr(each, "param_groups") for each in chosen)
+        self.is_own = any(hasattr(each, "param_groups") for each in chosen)
         self._follows_model = not chosen
-        if self._is_own and not all(hasattr(each, "step") for each in chosen):
+        if self.is_own and not all(hasattr(each, "param_groups") for each in chosen):
             raise InputError(
                 "optimizer() must return optimisers or parameter groups, and nothing beside them. "
                 "A rate's schedule goes under optimizer.schedule."
             )
-        if not self._is_own:
+        if not self.is_own:
             chosen = [build_optimizer(self._config, chosen or self._trained)]
         self.members: list[Any] = chosen
-        self.parameters: list[Tensor] = [p for group in self.groups for p in group["params"]]
+        held = [parameter for group in self.groups for parameter in group["params"]]
+        self.places = len(held)
+        self.parameters: list[Tensor] = list(dict.fromkeys(held))  # two may hold a tied weight
         if not all(parameter in self._names for parameter in self.parameters):
             raise InputError("optimizer() holds a parameter that is not in the model")
         self.base_rates = [float(group["lr"]) for group in self.groups]
         # A fused kernel can divide the gradient, and skip a step, with no pass or wait of ours.
-        fused = len(chosen) == 1 and getattr(chosen[0], "_step_supports_amp_scaling", False)
+        # Not by getattr: a wrapper may forward the question, and would keep the divisor.
+        fused = len(chosen) == 1 and vars(chosen[0]).get("_step_supports_amp_scaling", False)
         self.kernel_scales = fused and all(p.dtype == torch.float32 for p in self.parameters)
         self.has_stepped = False
-        self.may_draw = any(type(each).__module__.split(".")[0] != "torch" for each in chosen)
-        """Then every rank must draw the same, as for stochastic rounding."""
+        self.is_foreign = any(type(each).__module__.split(".")[0] != "torch" for each in chosen)
+        """Not one of torch's classes, so its step may draw, count or keep copies of the weights."""
         self.with_modes = [each for each in chosen if _has_modes(each)]
         """Those that, like the schedule-free ones, evaluate other weights than they train."""
         for optimizer in self.with_modes:
@@ -73,6 +77,14 @@ class OptimizerSet:
             old = self.members[0].state
             self._build()
             self.members[0].state.update({p: old[p] for p in self.parameters if old.get(p)})
+        elif changed and (left_out := set(trained) - set(self.parameters)):
+            names = sorted(self._names[parameter] for parameter in left_out)
+            logger.warning("No optimiser holds %s, so thawing does not train it", names[0])
+
+    def follow_new_weights(self) -> None:
+        """After `init_from`, for an optimiser that copied the weights as it was built."""
+        if self.is_foreign:
+            self._build()
 
     def state_dict(self) -> dict[str, Any]:
         first, *others = map(self._state_of, self.members)
@@ -102,7 +114,7 @@ class OptimizerSet:
             before = stored["as_built"]["groups"]
         else:  # format 1 has only what they have become
             before = list(map(_described, stored["groups"])) if amended else []
-            amended &= not self._is_own  # whose own counters would pass for edits
+            amended &= not self.is_own  # whose own counters would pass for edits
         edited = set()
         for group, old, new in zip(self.groups, before, self._options_as_built, strict=False):
             changed = {key for key, text in _described(new).items() if old.get(key) != text}
@@ -120,7 +132,7 @@ class OptimizerSet:
         as_built = stored.get("as_built") or {"kinds": self._kinds, "groups": stored["groups"]}
         if len(as_built["groups"]) != len(self.groups):
             return False
-        if self._is_own:
+        if self.is_own:
             pairs = zip(as_built["groups"], map(_described, self._options_as_built), strict=True)
             # A switch such as `amsgrad` decides what state there is.
             switched = any(
@@ -138,20 +150,28 @@ class OptimizerSet:
         if _keeps_own_state(optimizer):
             return {"own": optimizer.state_dict()}
         groups, state = optimizer.param_groups, optimizer.state
-        parameters = (parameter for group in groups for parameter in group["params"])
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        if not all(parameter in self._names for parameter in parameters):  # master weights, say
+            return {"own": optimizer.state_dict(), "copies": parameters}
         return {
             "state": {self._names[p]: state[p] for p in parameters if state.get(p)},
             "groups": [_options(group) for group in groups],
-            "inner": {name: self._state_of(each) for name, each in self._inside(optimizer).items()},
+            "shared": {key: value for key, value in state.items() if not isinstance(key, Tensor)},
+            "inner": {name: self._state_of(each) for name, each in _inside(optimizer).items()},
         }
 
     def _load_into(self, optimizer: Any, stored: dict[str, Any]) -> None:
         """torch's own loading would alias the snapshot, and cast to each parameter's type."""
         if "own" in stored:
-            optimizer.load_state_dict(copy.deepcopy(stored["own"]))
+            optimizer.load_state_dict(own_copy(stored["own"], self.parameters[0].device))
             _undo_casts(optimizer.state_dict(), stored["own"])
+            _match_strides(optimizer)
+            held = (p for group in optimizer.param_groups for p in group["params"])
+            for parameter, value in zip(held, stored.get("copies", ()), strict=False):
+                parameter.detach().copy_(value)
             return
         optimizer.state.clear()
+        optimizer.state.update(own_copy(stored.get("shared", {}), self.parameters[0].device))
         for group, options in zip(optimizer.param_groups, stored["groups"], strict=True):
             group.update(copy.deepcopy(options))
             counts_on_device = bool(group.get("fused") or group.get("capturable"))
@@ -159,24 +179,30 @@ class OptimizerSet:
                 for key, value in stored["state"].get(self._names[parameter], {}).items():
                     on_host = key in ("step", "mu_product") and not counts_on_device
                     optimizer.state[parameter][key] = _copy_for(parameter, value, on_host)
-        for name, inner in self._inside(optimizer).items():
+        for name, inner in _inside(optimizer).items():
             if name in stored.get("inner", ()):
                 self._load_into(inner, stored["inner"][name])
 
-    def _inside(self, wrapper: Any) -> dict[str, Optimizer]:
-        """The optimisers that it drives, which torch's `state_dict` knows nothing of."""
-        found = {}
-        for name, value in vars(wrapper).items():
-            for at, each in enumerate(value if isinstance(value, list | tuple) else [value]):
-                if isinstance(each, Optimizer) and each is not wrapper:
-                    found[f"{name}.{at}"] = each
-        parameters = (p for each in found.values() for g in each.param_groups for p in g["params"])
-        if not all(parameter in self._names for parameter in parameters):
-            raise InputError(
-                f"optimizer(): {type(wrapper).__name__} steps copies of the parameters, so it "
-                "needs its own state_dict and load_state_dict"
-            )
-        return found
+
+def _inside(wrapper: Any) -> dict[str, Optimizer]:
+    """The optimisers that it drives, which torch's `state_dict` knows nothing of."""
+    return {
+        f"{name}.{at}": each
+        for name, value in vars(wrapper).items()
+        for at, each in enumerate(value if isinstance(value, list | tuple) else [value])
+        if isinstance(each, Optimizer) and each is not wrapper
+    }
+
+
+def _match_strides(optimizer: Any) -> None:
+    """A fused kernel silently takes its state to be laid out as the parameter is."""
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        for key, value in state.items() if isinstance(parameter, Tensor) else ():
+            alike = isinstance(value, Tensor) and value.shape == parameter.shape
+            if alike and value.stride() != parameter.stride():
+                state[key] = _copy_for(parameter, value, on_host=False)
+    for inner in _inside(optimizer).values():
+        _match_strides(inner)
 
 
 def _has_modes(optimizer: Any) -> bool:
@@ -205,7 +231,7 @@ def _copy_for(parameter: Tensor, value: Any, on_host: bool) -> Any:
     if isinstance(value, dict):
         return {key: _copy_for(parameter, entry, on_host) for key, entry in value.items()}
     if not isinstance(value, Tensor):
-        return copy.deepcopy(value)
+        return own_copy(value, parameter.device)
     if value.shape == parameter.shape and not on_host:  # fused kernels need the same strides too
         return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     return value.to("cpu" if on_host else parameter.device, copy=True)

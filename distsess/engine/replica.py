@@ -24,7 +24,7 @@ from distsess.engine.guard import Guard
 from distsess.engine.hook import Hook
 from distsess.engine.loader import Batch, Epoch, SplitReader, TrainingBatches
 from distsess.engine.measurer import Measurer, on_host, whole_batch
-from distsess.engine.seeding import seed_generators
+from distsess.engine.seeding import seed_generators, share_generators
 from distsess.engine.state import TrainState
 from distsess.engine.stepper import Stepper
 from distsess.engine.strategy import strategy_for
@@ -51,7 +51,7 @@ class Replica:
         self._strategy = strategy_for(config, self.measurer, self.state, group)
         self._forget_buffers()
         self.agreement = Agreement(self.model, group, must_hold=config.reproducible)
-        self._is_storable, self._is_shared = False, config.reproducible or group.size > 1
+        self._is_storable = False
 
         epoch = Epoch(datasets["train"], plan.seed)
         # In training, BatchNorm refuses a micro-batch of one sample.
@@ -117,8 +117,9 @@ class Replica:
         loss, count = self._whole_loss(batch, rows)
         guard.measured(loss, count, weight)
         factor = self._plan.rates.factor(batch.start) * scale
-        if self.state.optimizers.may_draw and self._is_shared:
-            seed_generators("optimizer", self._plan.seed, batch.start.updates, device=count.device)
+        if self.state.optimizers.is_foreign and self.group.size > 1:
+            # Every rank's step then draws what one worker's would, after the last micro-batch.
+            share_generators(batch.holders[-1], count.device)
         self._stepper.step(count, self._strategy.multiplier(batch), batch.size, factor, guard)
         if self.state.hooks and not guard.halted:
             self._run_hooks("after_update", batch.start.after(batch.size))
@@ -146,7 +147,10 @@ class Replica:
 
     def diagnose(self, command: Diagnose, still_alive: Callable[[], None]) -> Diagnosis:
         gradients = self._strategy.unshared
-        return Diagnoser(command, self.measurer, self._training, gradients, still_alive).diagnosis()
+        with self.state.keeping_flags():
+            return Diagnoser(
+                command, self.measurer, self._training, gradients, still_alive
+            ).diagnosis()
 
     def evaluate(self, command: Evaluate) -> Leg:
         if command.start.updates == 0:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from distsess.control.order import derived_seed
 
@@ -19,6 +20,20 @@ def seed_generators(*key: int | str, device: torch.device | None = None) -> None
     torch.default_generator.manual_seed(seed)  # torch.manual_seed is 400 times slower
     if device and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def share_generators(source: int, device: torch.device) -> None:
+    """On every rank together: all go on as that rank's generators would."""
+    ours = [torch.default_generator]
+    ours += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    states: list[Any] = [random.getstate(), np.random.get_state()]
+    box = [states + [generator.get_state().numpy() for generator in ours]]
+    dist.broadcast_object_list(box, source, device=torch.device("cpu"))
+    python, numpy, *rest = box[0]
+    random.setstate(python)
+    np.random.set_state(numpy)
+    for generator, state in zip(ours, rest, strict=True):
+        generator.set_state(torch.from_numpy(state))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Everything on a rank that training changes, and that a snapshot must therefore hold."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from distsess.control.weights import Weights
 from distsess.engine.hook import Hook
 from distsess.engine.optimizer_set import OptimizerSet
 from distsess.engine.task import Task
-from distsess.engine.weights import Capturer, check_storable, load_model, unpacked
+from distsess.engine.weights import Capturer, check_storable, load_model, own_copy, unpacked
 from distsess.errors import InputError
 
 
@@ -56,12 +55,23 @@ class TrainState:
         for optimizer in self.optimizers.with_modes:
             optimizer.eval()
         try:
-            yield
+            with self.keeping_flags():
+                yield
         finally:
             for optimizer in self.optimizers.with_modes:
                 optimizer.train()
             for parameter, value in kept:  # there and back again would round
                 parameter.detach().copy_(value)
+
+    @contextmanager
+    def keeping_flags(self) -> Iterator[None]:
+        """For forward passes that not every rank makes, and that may freeze or thaw."""
+        flags = [(parameter, parameter.requires_grad) for parameter in self._parameters.values()]
+        try:
+            yield
+        finally:
+            for parameter, flag in flags:
+                parameter.requires_grad_(flag)
 
     def _swapped(self) -> dict[str, Tensor]:
         groups = (group for each in self.optimizers.with_modes for group in each.param_groups)
@@ -102,9 +112,9 @@ class TrainState:
     def restore(self, weights: Weights, amended: bool = False) -> None:
         load_model(self.model, weights)
         training = unpacked(weights, "training") if "training" in weights.structure else {}
-        flags = training.get("requires_grad", {})
-        for name, parameter in self._parameters.items():
-            parameter.requires_grad_(flags.get(name, name in self._trainable_at_first))
+        for name, parameter in self._parameters.items() if training else ():  # not in format 1
+            at_first = name in self._trainable_at_first
+            parameter.requires_grad_(training["requires_grad"].get(name, at_first))
         self.model.zero_grad()
         self._set_thawed(set(training.get("thawed", ())))
         self.optimizers.cover(self.trained)
@@ -113,7 +123,7 @@ class TrainState:
             self._parameters[name].detach().copy_(value)
         for name, hook in self._named_hooks().items():
             if name in training.get("hooks", ()):
-                hook.load_state_dict(copy.deepcopy(training["hooks"][name]))
+                hook.load_state_dict(own_copy(training["hooks"][name], self.trained[0].device))
 
     def _named_hooks(self) -> dict[str, Hook]:
         """By class and not by position, so that an amendment may add one."""

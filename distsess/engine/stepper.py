@@ -30,6 +30,7 @@ class Stepper:
         idle = empty | guard.halts(norm)
         # A first step makes the optimiser's state even if the kernel skips it, SGD's uninitialised.
         kernel_skips = guard.runs_ahead and optimizers.kernel_scales and optimizers.has_stepped
+        kernel_skips &= not optimizers.is_foreign
         if not used or (not kernel_skips and idle):
             return
         optimizers.has_stepped = True
@@ -56,8 +57,8 @@ class Stepper:
 
     def _set_rates(self, samples: int, factor: float) -> None:
         constant = self._config.momentum_time_constant
-        groups, parameters = self._optimizers.groups, self._optimizers.parameters
-        if sum(len(group["params"]) for group in groups) != len(parameters):
+        groups = self._optimizers.groups
+        if sum(len(group["params"]) for group in groups) != self._optimizers.places:
             raise InputError(
                 "the optimiser's parameters changed during training, which a resume could not "
                 "repeat. Give it the frozen ones from the start, and thaw them in a ds.Hook."

@@ -2,19 +2,21 @@
 
 import copy
 import io
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from distsess.control.weights import Array, Weights
 from distsess.engine.memory import Block
 from distsess.errors import InputError
 
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _NOT_IN_NUMPY = ("bfloat", "float8", "float4", "complex32")
 
 
@@ -47,13 +49,26 @@ def unpacked(weights: Weights, part: str) -> Any:
     return _decode(weights.structure[part], weights.arrays)
 
 
+def own_copy(value: Any, device: torch.device) -> Any:
+    """Of unpacked state, for code that keeps it. What was on an accelerator goes to `device`."""
+    moved = {
+        id(leaf): leaf.to(device, copy=True)
+        for leaf in tree_leaves(value)
+        if getattr(leaf, "was_on_accelerator", False)
+    }
+    return copy.deepcopy(value, moved)
+
+
 def load_model(model: torch.nn.Module, weights: Weights, without: Collection[str] = ()) -> None:
     """The model keeps its own values under the names in `without`."""
     stored = {name: v for name, v in unpacked(weights, "model").items() if name not in without}
     state = model.state_dict()
     version_numbers = getattr(state, "_metadata", None)
     # A module keeps its extra state as it is given, which must not be the snapshot's own memory.
-    extra = {name: copy.deepcopy(v) for name, v in stored.items() if name.endswith("_extra_state")}
+    device = next(model.parameters(), torch.empty(0)).device
+    extra = {
+        name: own_copy(v, device) for name, v in stored.items() if name.endswith("_extra_state")
+    }
     merged = OrderedDict(stored | extra | {name: state[name] for name in without if name in state})
     merged._metadata = version_numbers  # type: ignore[attr-defined]
     try:
@@ -82,7 +97,7 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     match value:
         case torch.Tensor() if value.layout == torch.strided and not value.is_quantized:
             tensors[path] = value
-            return {"$array": path}
+            return {"$array": path} if value.is_cpu else {"$array": path, "accelerator": True}
         case torch.Tensor() if not value.is_quantized:
             entries = value.detach().to_sparse_coo()
             pieces = [entries._indices(), entries._values(), list(value.shape)]
@@ -102,10 +117,18 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
             return {kind: _encode(np.frombuffer(data, np.uint8), path, tensors)}
         case torch.dtype():
             return {"$dtype": str(value).removeprefix("torch.")}
+        case Counter():
+            return {"$counter": _encode(dict(value), path, tensors)}
+        case defaultdict() if value.default_factory in _FACTORIES.values():
+            factory = value.default_factory.__name__  # type: ignore[union-attr]
+            return {"$defaultdict": _encode(dict(value), path, tensors), "of": factory}
         case Mapping() if not any(isinstance(key, torch.Tensor) for key in value):
             items = [
-                [_encode(key, path, {}), _encode(item, f"{path}/{_quoted(key)}", tensors)]
-                for key, item in value.items()
+                [
+                    _encode(key, f"{path}/%key{at}", tensors),
+                    _encode(item, f"{path}/{_quoted(key)}", tensors),
+                ]
+                for at, (key, item) in enumerate(value.items())
             ]
             plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
             return dict(items) if plain else {"$items": items}
@@ -131,7 +154,16 @@ def _quoted(key: Any) -> str:
 def _decode(value: Any, arrays: Mapping[str, Array]) -> Any:
     match value:
         case {"$array": path}:
-            return torch.from_numpy(arrays[path].data).view(getattr(torch, arrays[path].dtype))
+            tensor: Any = torch.from_numpy(arrays[path].data).view(
+                getattr(torch, arrays[path].dtype)
+            )
+            if "accelerator" in value:
+                tensor.was_on_accelerator = True
+            return tensor
+        case {"$counter": counts}:
+            return Counter(_decode(counts, arrays))
+        case {"$defaultdict": items, "of": factory}:
+            return defaultdict(_FACTORIES[factory], _decode(items, arrays))
         case {"$sparse": encoded}:
             *pieces, layout, coalesced = _decode(encoded, arrays)
             entries = torch.sparse_coo_tensor(

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from distsess.config.keys import OptimizerConfig
 from distsess.control.callbacks import Callbacks
 from distsess.control.coordinator import Coordinator
 from distsess.control.events import Callback, Event, Trained
@@ -66,6 +67,8 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
     for problem in last.problems:
         logger.warning("Falling back to an older commit: %s", problem)
     _take_initial_weights(job, replica, not last.manifest.snapshots)
+    if replica.state.optimizers.is_own:
+        _question_optimizer(config.optimizer)
     assert config.tracking.every, "planning fixes it"
     with Writer(folder, attempt, last, config.checkpoint.keep) as writer:
         mirror = open_mirror(job, folder, last.manifest.run_id, writer.history())
@@ -97,6 +100,17 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
         finally:
             if mirror:
                 mirror.close()
+
+
+def _question_optimizer(config: OptimizerConfig) -> None:
+    # By value, since a recorded configuration spells every default out.
+    unused = [
+        key for key in ("name", "lr") if getattr(config, key) != getattr(OptimizerConfig(), key)
+    ]
+    if keys := [f"optimizer.{key}" for key in (*unused, *config.arguments)]:
+        logger.warning(
+            "%s will have no effect, since the task brings its own optimiser", ", ".join(keys)
+        )
 
 
 def _question_metric(plan: Plan, replica: Replica, event: Event) -> None:
@@ -134,12 +148,13 @@ def _take_initial_weights(job: Job, replica: Replica, at_start: bool | None) -> 
                 f"init_from: the task's model does not fit the stored weights:{listed or error}\n"
                 f"To take those that fit, set init_from: {{run: {origin.run}, strict: false}}."
             ) from None
-        return
-    if replica.model.state_dict().keys() <= left_out.keys():
+    elif replica.model.state_dict().keys() <= left_out.keys():
         raise InputError(f"init_from: no stored tensor fits the task's model:{listed}")
-    if left_out and group.rank == 0:
-        logger.warning("init_from: took every tensor but these:%s", listed)
-    load_model(replica.model, weights, without=left_out)
+    else:
+        if left_out and group.rank == 0:
+            logger.warning("init_from: took every tensor but these:%s", listed)
+        load_model(replica.model, weights, without=left_out)
+    replica.state.optimizers.follow_new_weights()
 
 
 def _own_datasets(job: Job) -> Mapping[str, Dataset]:

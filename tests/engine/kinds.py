@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import io
-from collections import UserDict, deque
+from collections import Counter, UserDict, deque
 
 import numpy as np
 import torch
@@ -221,6 +221,77 @@ class TrainAndEvalModes(Base):
         return Interpolating(model.parameters())
 
 
+class Counting(torch.optim.SGD):
+    """Keeps state under a key that is no parameter."""
+
+    def step(self):
+        self.state["steps"] = self.state.get("steps") or Counter()
+        self.state["steps"][np.int64(7)] += 1
+        for p in self.param_groups[0]["params"]:
+            p.grad /= self.state["steps"][7]
+        super().step()
+
+
+class SharedState(Base):
+    def optimizer(self, model):
+        return Counting(model.parameters(), lr=0.1)
+
+
+class Forwarding:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class ForwardedAndFused(Base):
+    def optimizer(self, model):
+        return Forwarding(torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5, fused=True))
+
+
+class HeldTwice(Base):
+    def optimizer(self, model):
+        return [torch.optim.SGD(part.parameters(), lr=0.05) for part in (model, model[0])]
+
+
+class Mastered(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": RATE})
+        self.masters = [p.detach().double() for p in self.param_groups[0]["params"]]
+        self.inner = torch.optim.Adam(self.masters, lr=RATE)
+
+    @torch.no_grad()
+    def step(self):
+        pairs = list(zip(self.masters, self.param_groups[0]["params"], strict=True))
+        for master, p in pairs:
+            master.grad = p.grad.double()
+        self.inner.step()
+        for master, p in pairs:
+            p.copy_(master)
+
+
+class MasterWeights(Base):
+    def optimizer(self, model):
+        return Mastered(model.parameters())
+
+
+class Versioned(torch.optim.AdamW):
+    def state_dict(self):
+        return super().state_dict() | {"version": 2}
+
+
+class ChannelsLast(Base):
+    def net(self):
+        image = nn.Linear(4, 18), nn.Unflatten(1, (2, 3, 3))
+        return nn.Sequential(*image, nn.Conv2d(2, 1, 3), nn.Flatten()).to(
+            memory_format=torch.channels_last
+        )
+
+    def optimizer(self, model):
+        return Versioned(model.parameters(), lr=RATE, fused=True)
+
+
 class ThawOnce(ds.Hook):
     def before_update(self, model, progress):
         if progress.updates in (3, 9):
@@ -426,6 +497,11 @@ KINDS = [
     DuckTyped,
     WideState,
     TrainAndEvalModes,
+    SharedState,
+    ForwardedAndFused,
+    HeldTwice,
+    MasterWeights,
+    ChannelsLast,
     ThawedByAHook,
     ThawedUnderAdagrad,
     ThawedInForward,

@@ -134,6 +134,20 @@ def test_gather_gives_the_loss_and_gradient_of_the_whole_batch(tmp_path):
     assert result.candidate.value == pytest.approx(whole.item(), rel=1e-5)
 
 
+class Spread(Ranked):
+    def measure(self, model, batch):
+        spread = ds.gather(model(batch[1])[:, 0]).std()  # of one row it would be NaN
+        return {"loss": ds.Sum(0, 0) if batch[0].tolist() == [1] else ds.Sum(spread, 1)}
+
+
+@pytest.mark.slow
+def test_gather_serves_an_idle_worker_and_one_that_counts_nothing(tmp_path):
+    changes = {"batch": {"size": 2, "shuffle": False}, "validation": {"per_epoch": 0}}
+    changes |= {"test": {"max_samples": 2}, "optimizer": {"name": "sgd", "lr": 0.1}}
+    one, three = (train_on(n, tmp_path / str(n), Spread(), **SHORT | changes) for n in (1, 3))
+    assert three.skipped == [] and three.test == pytest.approx(one.test, rel=1e-5)
+
+
 def test_gather_is_refused_over_several_micro_batches(tmp_path):
     with pytest.raises(ds.InputError, match=r"ds\.gather .* Raise batch\.micro_size"):
         train(tmp_path, Contrastive(), **SHORT | {"batch": {"size": 4, "micro_size": 2}})

@@ -143,6 +143,33 @@ def test_state_that_cannot_be_stored_is_refused_after_one_update(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_optimiser_that_copies_the_weights_copies_those_of_init_from(tmp_path):
+    class Second(kinds.MasterWeights):
+        def net(self):
+            return ds.load(tmp_path / "first", kinds.Base()).train()
+
+    go(tmp_path / "first", kinds.Base(), stop={"max_updates": 3})
+    go(tmp_path / "second", kinds.MasterWeights(), init_from=tmp_path / "first")
+    assert_trained_as_by_a_plain_loop(tmp_path / "second", Second)
+
+
+@pytest.mark.slow
+def test_a_thaw_that_only_one_rank_sees_in_evaluation_keeps_the_ranks_in_step(tmp_path):
+    class Validated(kinds.ThawedInForward):
+        def dataset(self, split):
+            return super().dataset("train")[: None if split == "train" else 1]
+
+    validation = {"every": "4 updates", "readings": 1, "patience": None}
+    validated = go(tmp_path / "a", Validated(), workers=2, validation=validation)
+    assert validated.weights_sha256 == go(tmp_path / "b", kinds.ThawedInForward(), 2).weights_sha256
+
+
+def test_a_rate_beside_the_tasks_own_optimiser_is_pointed_out(tmp_path, capsys):
+    for kind, ignored in ((kinds.Groups, False), (kinds.Wrapper, True)):
+        go(tmp_path / kind.__name__, kind(), stop={"max_updates": 1})
+        assert ("optimizer.lr will have no effect" in capsys.readouterr().err) == ignored
+
+
 def test_an_edited_option_of_the_tasks_optimiser_is_pointed_out(tmp_path, capsys):
     class Task(kinds.Base):
         def optimizer(self, model):
