@@ -40,7 +40,7 @@ def test_trouble_at_any_time_delays_nothing_and_loses_nothing(server_port):
 
         relay.mode = "up"
         if healthy_events:  # as a request to create the run would, if it came after all
-            tags = {"distsess.run_id": mirrored.id}
+            tags = {"distsess.run_id": mirrored.id, "distsess.sender": mirrored.senders[0]}
             mirrored.client.create_run(mirrored.run.info.experiment_id, tags=tags)
         assert mirrored.start([finished()], history=STORY).close(PATIENCE)
         relay.close()
