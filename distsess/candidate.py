@@ -21,12 +21,12 @@ from distsess.engine.across import SeveralMicroBatchesError
 from distsess.engine.datasets import checked_dataset, open_datasets
 from distsess.engine.devices import local_device
 from distsess.engine.group import Group
-from distsess.engine.loader import Batch, SplitReader
 from distsess.engine.measurer import Measurer, whole_batch
-from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Dataset, Task
 from distsess.engine.weights import load_model
 from distsess.errors import InputError
+from distsess.feed.loader import Batch, SplitReader
+from distsess.feed.seeding import borrowed_generators
 from distsess.redaction import HIDDEN, is_secret
 from distsess.store.record import candidate_file
 from distsess.store.snapshot import read_snapshot

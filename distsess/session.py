@@ -9,9 +9,9 @@ from distsess.config.keys import Config
 from distsess.control.events import Callback, Event, Started
 from distsess.control.result import Result
 from distsess.engine.hook import Hook
-from distsess.engine.seeding import borrowed_generators
 from distsess.engine.task import Task
 from distsess.errors import ExplainedError, InputError, one_line
+from distsess.feed.seeding import borrowed_generators
 from distsess.launch.choice import Launcher, launcher_for
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Lost

@@ -9,7 +9,7 @@ import torch
 
 import distsess as ds
 from distsess.candidate import open_candidate
-from distsess.engine.seeding import seed_generators
+from distsess.feed.seeding import seed_generators
 from distsess.launch.in_process import InProcess
 from distsess.planning.prepare import prepare
 from distsess.session import run

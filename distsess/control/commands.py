@@ -53,7 +53,7 @@ class Evaluate:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Capture:
     """Copy the replica's state to host memory. The outcome says whether it is finite."""
 
     key: int
@@ -77,7 +77,7 @@ class Finish:
     pass
 
 
-Command = Train | Diagnose | Omit | Evaluate | Snapshot | Restore | Commit | Finish
+Command = Train | Diagnose | Omit | Evaluate | Capture | Restore | Commit | Finish
 
 
 @dataclass(frozen=True)

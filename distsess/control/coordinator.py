@@ -6,6 +6,7 @@ from typing import Any
 
 from distsess.config.durations import Duration
 from distsess.control.commands import (
+    Capture,
     Command,
     Commit,
     Diagnose,
@@ -15,7 +16,6 @@ from distsess.control.commands import (
     Leg,
     Omit,
     Restore,
-    Snapshot,
     Step,
     Train,
     whole_pass,
@@ -90,7 +90,7 @@ class Coordinator:
         if centre := judge.lost_rows():
             return self._on(centre.key, self._evaluate(self.plan.config.validation.split))
         if judge.needs_centre():
-            return self._on(state.current, Snapshot(state.current))
+            return self._on(state.current, Capture(state.current))
         if split := judge.split_to_read():
             return self._on(state.current, self._evaluate(split))
         to_test = state.candidate if "test" in self.plan.samples and state.test is None else None
@@ -119,11 +119,11 @@ class Coordinator:
             case Evaluate():
                 self.reporter.count_time("validation", seconds)
                 events = self._evaluated_more(command, outcome, seconds)
-            case Snapshot(key) if outcome:
+            case Capture(key) if outcome:
                 self._captured.add(key)
                 if self._judge.needs_centre():
                     self._judge.take_centre()
-            case Snapshot():
+            case Capture():
                 events = self._judge.diverged("some weights are not finite")
             case Restore(key):
                 self._loaded = key
@@ -131,7 +131,7 @@ class Coordinator:
                 self._commit_due = self._commit_now = False
                 self._ended = state != "running"
                 self._captured = {0, *self.state.snapshots.values()}
-        if isinstance(command, Snapshot | Restore | Commit) and not self._ended:
+        if isinstance(command, Capture | Restore | Commit) and not self._ended:
             self.reporter.count_time("saving", seconds)
         every = self.plan.config.checkpoint.every
         if every and not isinstance(command, Commit):
@@ -180,7 +180,7 @@ class Coordinator:
 
     def _commit(self, commit: Commit) -> Command:
         current = self.state.current
-        return commit if current in self._captured else Snapshot(current)
+        return commit if current in self._captured else Capture(current)
 
     def _train(self) -> Train:
         """A leg that ends where anything could next happen."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from distsess.engine.group import Group
-from distsess.engine.loader import Batch
 from distsess.errors import InputError
+from distsess.feed.loader import Batch
 
 
 @dataclass(frozen=True, eq=False)

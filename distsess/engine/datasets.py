@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from torch.utils.data import IterableDataset
 
-from distsess.engine.seeding import seed_generators
 from distsess.engine.task import Dataset, Task
 from distsess.errors import InputError
+from distsess.feed.seeding import seed_generators
 
 
 def open_datasets(task: Task, splits: Iterable[str]) -> dict[str, Dataset]:

@@ -14,9 +14,9 @@ from distsess.control.order import Order
 from distsess.control.sums import Sums
 from distsess.engine.buffers import KeptBuffers
 from distsess.engine.group import Group
-from distsess.engine.loader import SplitReader
 from distsess.engine.measurer import Measurer
 from distsess.engine.stepper import total_norm
+from distsess.feed.loader import SplitReader
 
 _ORDINARY = 0.05  # of the limits. Above it the level has risen, and large samples are innocent
 _SOUND = 1e12  # diverged weights leave some samples just short of overflow, which proves nothing

@@ -15,10 +15,10 @@ from distsess.config.keys import Config
 from distsess.control.commands import Step
 from distsess.control.sums import Sum, Sums, added
 from distsess.engine.across import Rows, measuring
-from distsess.engine.loader import Batch
-from distsess.engine.seeding import seed_generators
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.feed.loader import Batch
+from distsess.feed.seeding import seed_generators
 
 _CASTS = {"float32": torch.float32, "float64": torch.float64}
 

@@ -22,13 +22,13 @@ from distsess.engine.diagnoser import Diagnoser
 from distsess.engine.group import Group
 from distsess.engine.guard import Guard
 from distsess.engine.hook import Hook
-from distsess.engine.loader import Batch, Epoch, SplitReader, TrainingBatches
 from distsess.engine.measurer import Measurer, on_host, whole_batch
-from distsess.engine.seeding import seed_generators, share_generators
 from distsess.engine.state import TrainState
 from distsess.engine.stepper import Stepper
 from distsess.engine.strategy import strategy_for
 from distsess.engine.task import Dataset, Task
+from distsess.feed.loader import Batch, Epoch, SplitReader, TrainingBatches
+from distsess.feed.seeding import seed_generators, share_generators
 
 T = TypeVar("T")
 

@@ -13,11 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 from distsess.config.keys import Config
 from distsess.control.sums import Sums
 from distsess.engine.buffers import KeptBuffers
-from distsess.engine.cut import share
 from distsess.engine.group import Group
-from distsess.engine.loader import Batch
 from distsess.engine.measurer import Measurer
 from distsess.engine.state import TrainState
+from distsess.feed.cut import share
+from distsess.feed.loader import Batch
 
 _HOOKS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 

@@ -168,7 +168,7 @@ def _describe(stack: list[FrameType]) -> str:
     for frame in stack:
         if _is_in(frame, "distsess.store"):
             return "waiting for the run folder's storage, in a long transfer or an outage"
-        if _is_in(frame, "distsess.engine.loader_pool"):
+        if _is_in(frame, "distsess.feed.loader_pool"):
             return "waiting for a loader process"
         if _is_in(frame, "torch.distributed", "ray.train.collective", "distsess.engine.group"):
             return _WAITING

@@ -11,10 +11,10 @@ from distsess.control.result import Spent
 from distsess.control.state import State
 from distsess.control.timeline import Progress
 from distsess.control.windows import next_window
-from distsess.engine.cut import count_parts
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.feed.cut import count_parts
 from distsess.redaction import hidden_keys
 
 logger = logging.getLogger("distsess")

@@ -20,9 +20,9 @@ from distsess.control.stoppers import finish_reason
 from distsess.engine.datasets import open_datasets
 from distsess.engine.hook import Hook
 from distsess.engine.optimizers import check_optimizer
-from distsess.engine.seeding import seed_generators
 from distsess.engine.task import Task
 from distsess.errors import InputError, suggestion
+from distsess.feed.seeding import seed_generators
 from distsess.planning import checks, resolve
 from distsess.planning.amendment import amend, may_be_mended
 from distsess.planning.budgets import default_budget_warnings, zero_rate_warnings

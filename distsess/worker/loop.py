@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 
 from distsess.control.commands import (
+    Capture,
     Commit,
     Diagnose,
     Evaluate,
     Finish,
     Omit,
     Restore,
-    Snapshot,
     Train,
 )
 from distsess.engine.replica import Replica
@@ -34,7 +34,7 @@ def run(replica: Replica, leader: Leader | None, still_alive: Callable[[], None]
                 outcome = replica.evaluate(command)
             case Omit():
                 replica.omit(command)
-            case Snapshot(key):
+            case Capture(key):
                 replica.agreement.check()
                 outcome = leader and leader.hold(key, replica.state.capture())
             case Restore(key, amended):

@@ -8,7 +8,7 @@ import torch
 
 import distsess as ds
 from distsess.control.order import Order
-from distsess.engine.seeding import seed_generators
+from distsess.feed.seeding import seed_generators
 from distsess.store.record import read_run
 from tests.support.toy import Toy, essence, rows, train, train_on
 

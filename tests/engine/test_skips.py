@@ -12,8 +12,8 @@ from distsess.control.order import Order
 from distsess.control.spikes import Peaks
 from distsess.engine import guard
 from distsess.engine.buffers import KeptBuffers
-from distsess.engine.seeding import seed_generators
 from distsess.engine.weights import unpacked
+from distsess.feed.seeding import seed_generators
 from distsess.planning.rehearse import rehearse
 from distsess.store.record import read_run
 from distsess.store.snapshot import read_snapshot

@@ -11,7 +11,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 import distsess as ds
-from distsess.engine.loader_pool import LoaderDiedError, LoaderPool
+from distsess.feed.loader_pool import LoaderDiedError, LoaderPool
 from distsess.launch.processes import WorkerDiedError
 from tests.support.odd_tasks import StuckLoader, hang
 from tests.support.toy import Toy, essence, train, train_on

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from distsess.config.keys import Config
 from distsess.control.commands import (
+    Capture,
     Commit,
     Diagnose,
     Diagnosis,
@@ -15,7 +16,6 @@ from distsess.control.commands import (
     Finish,
     Leg,
     Restore,
-    Snapshot,
     Step,
     Train,
 )
@@ -118,7 +118,7 @@ class Script:
                     at, size = next(batches)
                     steps.append(Step(size, {"loss": Sum(self.reading(self, split, at), 1)}))
                 return Leg(steps)
-            case Snapshot(key):
+            case Capture(key):
                 self.held[key] = self.age
                 return True
             case Restore(key):

@@ -11,12 +11,12 @@ from torch.utils.data import Subset, TensorDataset
 from distsess.config.keys import BatchConfig
 from distsess.control.order import Order
 from distsess.control.timeline import Progress, Timeline
-from distsess.engine.cut import count_parts, cut, share
 from distsess.engine.group import Group
-from distsess.engine.loader_pool import LoaderDiedError, LoaderPool
-from distsess.engine.seeding import generator_states, seed_generators
 from distsess.engine.task import Dataset, Task
 from distsess.errors import RunError
+from distsess.feed.cut import count_parts, cut, share
+from distsess.feed.loader_pool import LoaderDiedError, LoaderPool
+from distsess.feed.seeding import generator_states, seed_generators
 
 
 class Batch(NamedTuple):

@@ -1,0 +1,1 @@
+"""From a position in the data to one rank's micro-batches."""
