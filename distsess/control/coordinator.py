@@ -46,7 +46,9 @@ class Coordinator:
         statistic: Statistic,
         base_rate: float,
         cadences: Iterable[Duration] = (),
+        loaded: int | None = 0,
     ) -> None:
+        """`loaded` is the key of the weights that the replicas start with, if they have any."""
         self.plan, self.state = plan, state
         self.reporter = Reporter(plan, state, summarize, cadences)
         criterion = Criterion(plan.config.validation, statistic)
@@ -54,9 +56,9 @@ class Coordinator:
         self._skipper = Skipper(plan, state)
 
         # What follows describes these processes rather than the run, so no commit holds it.
-        self._loaded = 0
+        self._loaded = loaded
         self._captured = {0, *state.snapshots.values()}
-        self._passes: dict[tuple[int, str], list[Step]] = {}
+        self._passes: dict[tuple[int | None, str], list[Step]] = {}
         self._leg_lengths: dict[str | None, int] = {}
         self._commit_due = self._commit_now = self._ended = False
         self._interruption: str | None = None

@@ -201,6 +201,7 @@ class Judge:
     def _announce(self, readings: list[float], centre: Centre, improved: bool, index: int) -> Event:
         state, at = self._state, self._state.progress
         assert centre.value is not None and state.candidate
+        state.verdicts += 1
         state.validations.append(
             Validation(at.epoch, at.update, state.spent.updates, readings, centre.value, improved)
         )

@@ -89,6 +89,8 @@ class State:
     """The last validation point on this line of training."""
     window: Window | None = None
     candidate: Centre | None = None
+    verdicts: int = 0
+    """How many windows have been judged by their readings."""
     misses: int = 0
     plateaus: list[int] = field(default_factory=list)
     """The candidate's key at each roll-back for a plateau."""

@@ -39,4 +39,4 @@ def _point_after(plan: Plan, at: Progress) -> Duration:
 def window_index(plan: Plan, state: State) -> int:
     """Periods of `validation.every` that had passed at the previous point, or windows so far."""
     every = plan.config.validation.every
-    return every.index(plan.training.clock(state.settled)) if every else len(state.validations)
+    return every.index(plan.training.clock(state.settled)) if every else state.verdicts

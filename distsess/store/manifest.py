@@ -123,6 +123,7 @@ def _upgrade_format_1(body: dict[str, Any]) -> None:
     tracking["experiment"] = tracking["experiment"][:MAX_NAME]  # MLflow refused a longer one
     body["config"]["stop"]["max_skips"] = 10
     body["config"]["optimizer"]["skip_spikes"] = body["recipe"]["optimizer.skip_spikes"] = False
+    body["state"]["verdicts"] = len(body["state"]["validations"])
 
 
 def _sealed(text: bytes) -> bytes:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from distsess.config.durations import Duration
-from distsess.control.commands import Commit, Evaluate, Train
+from distsess.control.commands import Commit, Evaluate, Restore, Train
 from distsess.control.events import (
     Anneal,
     EpochEnded,
@@ -35,6 +35,23 @@ def falling(script, *_):
 
 def verdicts(script):
     return [validation.improved for validation in script.state.validations]
+
+
+def test_replicas_that_start_with_no_weights_restore_only_those_to_go_on_from():
+    script = Script(falling, SIZES, stop={"max_epochs": 2})
+    script.restart(loaded=None)
+    while not script.state.candidate or not isinstance(script.commands[-1], Commit):
+        script.carry_out(script.coordinator.next_command())
+    script.restart(loaded=None)
+    script.run()
+    restores = [command for command in script.commands if isinstance(command, Restore)]
+    assert script.commands[0] is restores[0] and [each.key for each in restores] == [0, 20]
+
+
+def test_windows_are_numbered_without_the_list_of_validations():
+    script = Script(falling, SIZES, stop={"max_epochs": 3})
+    script.run(lambda command: script.state.validations.clear())
+    assert [event.index for event in script.of(Validated)] == [0, 1, 2]
 
 
 @pytest.mark.slow

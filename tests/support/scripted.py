@@ -43,9 +43,9 @@ class Script:
         self.stored, self.committed, self.commits = {0: 0}, STATE.dump_python(State()), []
         self.restart()
 
-    def restart(self):
+    def restart(self, loaded=0):
         """As after a kill: only what was committed is left."""
-        self.age, self.held = 0, {}
+        self.age, self.held = loaded, {}
         self.coordinator = Coordinator(
             self.plan,
             STATE.validate_python(json.loads(json.dumps(self.committed))),
@@ -53,6 +53,7 @@ class Script:
             statistic=self.statistic,
             base_rate=1.0,
             cadences=self.cadences,
+            loaded=loaded,
         )
 
     @property
