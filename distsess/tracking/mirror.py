@@ -16,8 +16,7 @@ from typing import Any
 
 from distsess.control.events import Committed, Event, Finished, without_rows
 from distsess.redaction import redact
-from distsess.tracking.attachment import Attachment
-from distsess.tracking.sidecar import CallError, GoneError, Sidecar
+from distsess.tracking.sidecar import Attachment, CallError, Sidecar
 
 log = logging.getLogger("distsess")
 
@@ -47,7 +46,7 @@ class Mirror:
     `senders` names the starts that have sent from this run folder, with this one last. `history`
     is what the run has already committed. `remember(mlflow_run_id, complete)` is told when the
     MLflow run is known, and again when all is sent. `attach(folder)` writes a finished run's
-    further artifacts. Both are called on background threads.
+    further artifacts. The first is called on a background thread, the second in a fork.
     """
 
     def __init__(
@@ -90,7 +89,6 @@ class Mirror:
             self._wait = LONGEST_WAIT if finished else BRIEF_WAIT
             if self._attach and finished:
                 self._attachment = Attachment(self._attach)
-                self._attachment.start()
             self._ending.set()
 
     def close(self, timeout: float | None = None, *, patient: bool = False) -> bool:
@@ -171,7 +169,7 @@ class Mirror:
         try:
             sidecar.call("__init__", *self._arguments)
         except CallError as error:
-            raise GoneError(error) from None
+            raise RuntimeError(error) from None  # there is no object to call again
         return sidecar
 
     def _drop_sidecar(self) -> None:
@@ -180,11 +178,10 @@ class Mirror:
             self._sidecar = None
 
     def _send_attachment(self, sidecar: Sidecar, attachment: Attachment) -> None:
-        attachment.join()
-        if attachment.failure is None:
+        if (failure := attachment.wait()) is None:
             sidecar.call("upload", attachment.folder)
         elif not self._abandoned:
-            self._warn("attach", f"gets no model: {attachment.failure}")
+            self._warn("attach", f"gets no model: {failure}")
 
     def _note(self, mlflow_run_id: str, complete: bool) -> None:
         if self._remembered != (mlflow_run_id, complete) and not self._abandoned:

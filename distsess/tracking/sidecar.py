@@ -1,78 +1,50 @@
-"""An object that lives in a child process, which can be ended at any instant."""
+"""The mirror's work in child processes, which can be ended at any instant."""
 
 import gc
 import os
-import pickle
-import queue
-import subprocess
 import sys
-import threading
-from collections.abc import Mapping
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
+
+from distsess.children import Child, GoneError, Parent
 
 
 class CallError(Exception):
     """The method raised. The object lives on."""
 
 
-class GoneError(Exception):
-    """The process has ended."""
-
-
 class Sidecar:
     """An instance of `module:Class`. The first call must be to `__init__`."""
 
     def __init__(self, kind: str, environment: Mapping[str, str]) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, kind],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # it has work to do after a Ctrl-C
-        )
+        paths = os.pathsep.join(sys.path)
+        self._child = Child.spawn(f"{__name__}:serve", {**environment, "PYTHONPATH": paths})
+        self._child.send(kind)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        assert self._process.stdin and self._process.stdout
-        try:
-            pickle.dump((method, arguments), self._process.stdin)
-            self._process.stdin.flush()
-            failure, result = pickle.load(self._process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            raise GoneError("its helper process ended") from None
+        self._child.send((method, arguments))
+        failure, result = self._child.receive()
         if failure:
             raise CallError(failure)
         return result
 
     def kill(self) -> None:
         """From any thread. A call in progress raises `GoneError`."""
-        self._process.kill()
+        self._child.kill()
 
     def close(self) -> None:
-        """From the calling thread."""
-        with suppress(BrokenPipeError), self._process:
-            self.kill()
+        self._child.close()
 
 
-def _serve(kind: str) -> None:
+def serve(parent: Parent) -> None:
     gc.set_threshold(100_000)  # the default spends a second looking through fresh imports
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever libraries print must not mix with the replies
-    requests: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
-
-    def listen() -> None:
-        try:
-            while True:
-                requests.put(pickle.load(sys.stdin.buffer))
-        finally:
-            os._exit(0)  # the parent is gone: an orphan would race with the next start
-
-    threading.Thread(target=listen, daemon=True).start()
-    served = None
+    kind, served = parent.receive(), None
     while True:
-        method, arguments = requests.get()
+        method, arguments = parent.receive()
         failure = result = None
         try:
             if method == "__init__":
@@ -80,10 +52,57 @@ def _serve(kind: str) -> None:
             else:
                 result = getattr(served, method)(*arguments)
         except Exception as error:
-            failure = str(error) or type(error).__name__
-        pickle.dump((failure, result), replies)
-        replies.flush()
+            failure = _describe(error)
+        parent.send((failure, result))
 
 
-if __name__ == "__main__":
-    _serve(sys.argv[1])
+class Attachment:
+    """Writes a finished run's slow artifacts into `folder` while its metrics are being sent.
+
+    It is a fork: the task need not be picklable, and neither it nor torch takes memory twice.
+    """
+
+    folder: Path
+
+    def __init__(self, write: Callable[[Path], None]) -> None:
+        self._child: Child | None = None
+        self._outcome: list[str | None] = []
+        try:
+            scratch = Path(tempfile.mkdtemp(prefix="distsess-"))
+            self.folder = scratch / "artifacts"
+            self._child = Child.fork(partial(_attach, write, self.folder), scratch)
+        except OSError as error:
+            self._outcome.append(_describe(error))
+
+    def wait(self) -> str | None:
+        """Returns why the folder could not be written, if it could not."""
+        if self._child and not self._outcome:
+            try:
+                self._outcome.append(self._child.receive())
+            except GoneError as error:
+                self._outcome.append(str(error))
+        return self._outcome[0]
+
+    def discard(self, seconds: float) -> None:
+        """From any thread. Ends the writing and removes the folder."""
+        if self._child:
+            self._child.close(seconds=seconds)
+
+
+def _attach(write: Callable[[Path], None], folder: Path, parent: Parent) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP would wait for threads that the fork left behind
+        torch.cuda.is_available = lambda: False  # it would say yes, yet a fork cannot use CUDA
+    tempfile.tempdir = str(folder.parent)  # so that a kill leaves no download behind
+    try:
+        folder.mkdir()
+        write(folder)
+    except Exception as error:
+        parent.send(_describe(error))
+    else:
+        parent.send(None)
+    parent.await_end()  # to remove the folder, should the parent be killed
+
+
+def _describe(error: Exception) -> str:
+    return str(error) or type(error).__name__

@@ -1,21 +1,14 @@
 """The child process that drives Ray. It lives only as long as its link to the session."""
 
 import os
-import queue
 import secrets
-import shutil
 import site
-import sys
-import threading
-from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
+from distsess.children import Parent
 from distsess.errors import ExplainedError, RunError
 from distsess.launch.messages import Ended
 from distsess.launch.ray.request import RayRequest
-from distsess.launch.reaping import kill_descendants
 
 _TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -36,30 +29,18 @@ _UNWATCHED = {
 }
 
 
-def main() -> None:
-    link = Connection(int(sys.argv[1]))
-    request: RayRequest = link.recv()
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(link, inbox, request), daemon=True).start()
+def main(parent: Parent) -> None:
+    request: RayRequest = parent.receive()
     home = os.environ.get("HOME")
     _set_environment(request)
     try:
         from distsess.launch.ray.training import train  # Ray reads the environment on import
 
-        train(request, home, link, inbox)
+        train(request, home, parent)
     except Exception as error:
         explained = error if isinstance(error, ExplainedError) else RunError(f"Ray failed: {error}")
-        link.send(Ended(explained))
-        threading.Event().wait()  # the session ends this process and those below it
-
-
-def _listen(link: Connection, inbox: queue.SimpleQueue[Any], request: RayRequest) -> None:
-    with suppress(EOFError, OSError):
-        while True:
-            inbox.put(link.recv())
-    kill_descendants(os.getpid())
-    shutil.rmtree(request.scratch, ignore_errors=True)
-    os._exit(1)
+        parent.send(Ended(explained))
+        parent.await_end()
 
 
 def _set_environment(request: RayRequest) -> None:
@@ -84,7 +65,3 @@ def _set_environment(request: RayRequest) -> None:
     )
     for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_AUTH_TOKEN_PATH"):
         os.environ.pop(name, None)
-
-
-if __name__ == "__main__":
-    main()

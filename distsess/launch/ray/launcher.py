@@ -7,20 +7,16 @@ can always end it.
 
 import logging
 import os
-import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 import distsess
+from distsess.children import Child, GoneError
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event, Started
 from distsess.engine.devices import local_gpus
@@ -30,7 +26,6 @@ from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Lost, OutOfRestarts, deliver
 from distsess.launch.packing import pack
 from distsess.launch.ray.request import RayRequest
-from distsess.launch.reaping import kill_descendants
 from distsess.launch.watchdog import MARGIN, Pulse, Pulses
 from distsess.worker.job import Job
 
@@ -38,6 +33,7 @@ logger = logging.getLogger("distsess")
 CONNECT_SECONDS = 30
 EMBEDDED_START_SECONDS = 150
 """What Ray's own processes may take to start on a busy machine, whatever the timeout."""
+_DRIVER = "distsess.launch.ray.driver:main"
 _SECONDS_BETWEEN_REMINDERS = 45
 _LEAST_BYTES_A_WORKER = 100_000_000  # importing torch alone takes more
 
@@ -45,7 +41,7 @@ _LEAST_BYTES_A_WORKER = 100_000_000  # importing torch alone takes more
 class RayLauncher:
     def __init__(self, verbose: bool = False) -> None:
         self._verbose = verbose
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._grace = 0.0
 
     def check(self, job: Job) -> None:
@@ -62,24 +58,26 @@ class RayLauncher:
                 kind = "GPUs" if gpus else "cores"
                 logger.warning("%d workers will share %d %s.", cluster.most, room, kind)
             return
-        self._start(cluster)
-        if not self._link.poll(CONNECT_SECONDS):
-            raise InputError(f"cluster.address: no Ray cluster answers at {cluster.address}")
-        deliver(self._receive(), show=lambda ready: None)
+        try:
+            deliver(self._receive(self._start(cluster), CONNECT_SECONDS), show=lambda ready: None)
+        except TimeoutError:
+            raise InputError(
+                f"cluster.address: no Ray cluster answers at {cluster.address}"
+            ) from None
 
     def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
         cluster = job.plan.config.cluster
         count = cluster.most if cluster.fewest == cluster.most else "elastic"
         logger.info("Starting %s workers on %s", count, cluster.address or "this machine")
-        if self._child is None:
-            self._start(cluster)
-        self._link.send(pack(job))
+        child = self._child or self._start(cluster)
+        child.send(pack(job))
         pulses = Pulses(cluster.timeout.amount)
         with interrupts.watching(pulses.latest, cluster):
-            self._listen(cluster, show, interrupts, pulses)
+            self._listen(child, cluster, show, interrupts, pulses)
 
     def _listen(
         self,
+        child: Child,
         cluster: ClusterConfig,
         show: Callable[[Event], None],
         interrupts: Interrupts,
@@ -91,17 +89,18 @@ class RayLauncher:
         while training or not interrupts.reason:  # with no workers there is nothing to save
             if interrupts.reason and not told:
                 told = True
-                self._link.send(interrupts.reason)
+                child.send(interrupts.reason)
             if training:
                 waiting_since = time.monotonic()
             elif time.monotonic() - waiting_since > _SECONDS_BETWEEN_REMINDERS:
                 logger.info("Still waiting for workers. --verbose shows Ray's log.")
                 waiting_since = time.monotonic()
             silence = time.monotonic() - heard
-            if not self._link.poll(0.05):
+            try:
+                message, heard = self._receive(child, 0.05), time.monotonic()
+            except TimeoutError:
                 _refuse_long_silence(cluster, silence)
                 continue
-            message, heard = self._receive(), time.monotonic()
             match message:
                 case None:
                     continue
@@ -127,35 +126,20 @@ class RayLauncher:
 
     def close(self) -> None:
         child, self._child = self._child, None
-        if child is None:
-            return
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(self._grace)
-        if child.poll() is None:
-            kill_descendants(child.pid)
-            child.kill()
-            child.wait()
-        self._link.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        if child:
+            child.close(self._grace)
 
-    def _start(self, cluster: ClusterConfig) -> None:
+    def _start(self, cluster: ClusterConfig) -> Child:
         # Ray keeps Unix sockets under this folder, and their paths may be only about 100 bytes.
         short = len(tempfile.gettempdir()) < 20
         self._scratch = Path(tempfile.mkdtemp(prefix="ds-", dir=None if short else "/tmp"))
-        self._link, theirs = Pipe()
         paths = [str(Path(distsess.__file__).parents[1]), os.environ.get("PYTHONPATH")]
-        with theirs, (self._scratch / "driver.log").open("wb") as log:
-            self._child = subprocess.Popen(
-                [sys.executable, "-Pm", "distsess.launch.ray.driver", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=2 if self._verbose else log,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-            )
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        with (self._scratch / "driver.log").open("wb") as log:
+            output = 2 if self._verbose else log
+            self._child = child = Child.spawn(_DRIVER, environment, output, self._scratch)
         joined_threads = 1 if cluster.threads == "auto" else cluster.threads
-        self._link.send(
+        child.send(
             RayRequest(
                 address=cluster.address,
                 fewest=cluster.fewest,
@@ -169,11 +153,12 @@ class RayLauncher:
                 verbose=self._verbose,
             )
         )
+        return child
 
-    def _receive(self) -> Any:
+    def _receive(self, child: Child, seconds: float) -> Any:
         try:
-            return self._link.recv()
-        except (EOFError, OSError):
+            return child.receive(seconds)
+        except GoneError:
             log = self._scratch / "driver.log"
             tail = log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []
             raise RunError("\n".join(["Ray ended without warning.", *tail])) from None

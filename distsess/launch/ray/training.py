@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
@@ -18,6 +17,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.api.exceptions import WorkerGroupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from distsess.children import Parent
 from distsess.launch.messages import Lost, OutOfRestarts
 from distsess.launch.ray.cluster import connect
 from distsess.launch.ray.elastic import NodeWatch
@@ -30,13 +30,11 @@ _IMPORT_SECONDS = 120.0
 """A timeout that suits the steps may be far too short for loading torch."""
 
 
-def train(
-    request: RayRequest, home: str | None, link: Connection, inbox: queue.SimpleQueue[Any]
-) -> None:
+def train(request: RayRequest, home: str | None, parent: Parent) -> None:
     resources = connect(request)
     # Stopping a Ray job signals each of its processes, and this one must outlive the save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    link.send(None)  # ready
+    parent.send(None)  # ready
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     relay = Relay.options(scheduling_strategy=here).remote()
     embedded = not request.address
@@ -47,11 +45,16 @@ def train(
         scratch=request.scratch if embedded else None,
         home=home if embedded else None,
     )
+    job = ray.put(parent.receive())
     elastic = request.fewest != request.most
     # Not TorchTrainer: its rendezvous store listens on every interface, outside Ray's token.
     trainer = DataParallelTrainer(
         _train_worker,
-        train_loop_config={"job": [ray.put(inbox.get())], "placement": placement, "relay": relay},
+        train_loop_config={
+            "job": [job],
+            "placement": placement,
+            "relay": relay,
+        },
         scaling_config=ScalingConfig(
             num_workers=(request.fewest, request.most) if elastic else request.most,
             use_gpu=resources["GPU"] > 0,
@@ -67,12 +70,12 @@ def train(
     )
     fitted: Future[None] = Future()
     threading.Thread(target=_fit, args=(trainer, fitted), daemon=True).start()
-    _pass_messages(relay, link, inbox, fitted, elastic)
+    _pass_messages(relay, parent, fitted, elastic)
     try:
         fitted.result()
     except WorkerGroupError as error:
-        link.send(OutOfRestarts(_cause(error)))
-        threading.Event().wait()  # the session ends this process and those below it
+        parent.send(OutOfRestarts(_cause(error)))
+        parent.await_end()
 
 
 def _fit(trainer: DataParallelTrainer, fitted: Future[None]) -> None:
@@ -83,17 +86,17 @@ def _fit(trainer: DataParallelTrainer, fitted: Future[None]) -> None:
         fitted.set_exception(error)
 
 
-def _pass_messages(
-    relay: Any, link: Connection, inbox: queue.SimpleQueue[Any], fitted: Future[None], elastic: bool
-) -> None:
+def _pass_messages(relay: Any, parent: Parent, fitted: Future[None], elastic: bool) -> None:
     reason, watch, over = None, NodeWatch() if elastic else None, False
+    inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=lambda: inbox.put(parent.receive()), daemon=True).start()
     while not over:
         over = fitted.done()
         if not inbox.empty():
             reason = inbox.get()
         messages = ray.get(relay.collect.remote(reason, bool(watch and watch.wants_commit())))
         for message in messages:
-            link.send_bytes(message)
+            parent.pass_on(message)
         if watch:
             watch.overhear(messages)
         time.sleep(0.2)
