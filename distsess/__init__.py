@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from distsess.control.events import EpochEnded as EpochEnded
     from distsess.control.events import Event as Event
     from distsess.control.events import Finished as Finished
+    from distsess.control.events import Log as Log
     from distsess.control.events import RolledBack as RolledBack
     from distsess.control.events import Save as Save
     from distsess.control.events import Skipped as Skipped
@@ -45,8 +46,8 @@ _NAMES = {
     "candidate": "load",
     "config.keys": "BatchConfig CheckpointConfig ClusterConfig Config OptimizerConfig "
     "ScheduleConfig StopConfig TestConfig TrackingConfig ValidationConfig",
-    "control.events": "Anneal Committed EpochEnded Event Finished RolledBack Save Skipped Started "
-    "Stop Trained Validated",
+    "control.events": "Anneal Committed EpochEnded Event Finished Log RolledBack Save Skipped "
+    "Started Stop Trained Validated",
     "control.result": "Result",
     "control.sums": "Sum",
     "engine.across": "Rows gather",

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from distsess.control.result import Result, SkipCause, Spent
 
 Cause = Literal["plateau", "divergence", "callback"]
+LogKind = Literal["number", "text", "table", "image"]
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,16 @@ class Amended(Event):
 
 
 @dataclass(frozen=True)
+class Logged(Event):
+    """A callback's `Log`, at the event that it answered. Only the history and trackers get it."""
+
+    name: str
+    kind: LogKind
+    value: Any = field(repr=False)
+    """A float, a string, a list for each column, or a PNG file in base 64."""
+
+
+@dataclass(frozen=True)
 class EpochEnded(Event):
     metrics: dict[str, float]
     """Over the epoch's training batches; since the roll-back, if there was one."""
@@ -152,5 +163,14 @@ class Anneal:
     """Also return to the candidate, if there is one."""
 
 
+@dataclass(frozen=True)
+class Log:
+    """Record a number, text, table or image at this event's step, for the trackers."""
+
+    name: str
+    value: Any
+
+
 Request = Stop | Save | Anneal
+"""What steers the run, and so goes to the coordinator."""
 Callback = Callable[[Event], object]

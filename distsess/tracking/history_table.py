@@ -9,6 +9,7 @@ from distsess.control.events import (
     Amended,
     EpochEnded,
     Event,
+    Logged,
     RolledBack,
     Skipped,
     Started,
@@ -71,6 +72,8 @@ def _details(event: Event) -> Row:
             return {"event": "skip", "cause": event.cause, "samples_at_fault": samples}
         case Amended():
             return {"event": "amendment", "changes": json.dumps(event.changes, ensure_ascii=False)}
+        case Logged(kind="number"):
+            return {"event": "log", f"log/{event.name}": event.value}
         case EpochEnded():
             metrics = {f"train/{name}": value for name, value in event.metrics.items()}
             return {"event": "epoch", **metrics}

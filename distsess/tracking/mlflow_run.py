@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,16 @@ import yaml
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from distsess import __version__
 from distsess.config.text import flattened
-from distsess.control.events import Event, Finished, Started
+from distsess.control.events import Event, Finished, Logged, Started
 from distsess.control.result import Result
 from distsess.errors import RunError
 from distsess.redaction import redact
+from distsess.tracking.mlflow_logs import LogSender
 from distsess.tracking.names import Keys, run_name
 from distsess.tracking.series import Point, Series
 
@@ -46,6 +49,7 @@ class MlflowRun:
         self._events: list[Event] = []
         self._series = Series()
         self._points: list[Point] = []
+        self._logs: list[Logged] = []
         self._tags = {SENDER_TAG: senders[-1]}
         self._status = "RUNNING"
         self._remote: _Remote | None = None
@@ -55,6 +59,8 @@ class MlflowRun:
             self._events.append(event)
             self._points += self._series.points(event)
             self._tags |= _tags_of(event)
+            if isinstance(event, Logged) and event.kind != "number":
+                self._logs.append(event)
             if isinstance(event, Finished):
                 self._status = STATUS[event.result.state]
 
@@ -68,10 +74,11 @@ class MlflowRun:
         return self.open()
 
     def send(self) -> None:
-        """Parameters, metrics and the status."""
+        """Parameters, metrics and the status, and then what takes longer."""
         with self._connected() as remote:
             remote.log(_parameters(self._config), self._tags, self._points)
             remote.set_status(self._status, self._events[-1].spent.seconds)
+            remote.log_artifacts(self._logs)
 
     def upload_report(self, result: Result) -> None:
         """The whole configuration and the picture."""
@@ -159,10 +166,19 @@ class _Remote:
         self._client, self._info = client, run.info
         self._params, self._tags = dict(run.data.params), dict(run.data.tags)
         self._status = run.info.status
+        self._logs_sent = 0
         self.seen = 0
         """How many of the run's points it has been offered."""
         # Each metric is sent in order of step, so its last step tells all that has arrived.
         self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+
+    @cached_property
+    def _store(self) -> ArtifactRepository:
+        return get_artifact_repository(self._info.artifact_uri, self._client.tracking_uri)
+
+    @cached_property
+    def _sender(self) -> LogSender:
+        return LogSender(self._client, self.id, self._store)
 
     def fetch(self) -> Run:
         return self._client.get_run(self.id)
@@ -191,6 +207,11 @@ class _Remote:
         self._params |= new_params
         self._tags |= new_tags
 
+    def log_artifacts(self, logs: list[Logged]) -> None:
+        for event in logs[self._logs_sent :]:
+            self._sender.send(event, self._time_after(event.spent.seconds))
+        self._logs_sent = len(logs)
+
     def set_status(self, status: str, seconds: float) -> None:
         if status == self._status:
             return
@@ -201,7 +222,7 @@ class _Remote:
         self._status = status
 
     def upload(self, folder: Path) -> None:
-        store = get_artifact_repository(self._info.artifact_uri, self._client.tracking_uri)
+        store = self._store
 
         def upload_file(path: Path) -> None:
             store.log_artifact(str(path), "/".join(path.relative_to(folder).parts[:-1]) or None)

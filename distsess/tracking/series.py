@@ -8,6 +8,7 @@ from distsess.control.events import (
     EpochEnded,
     Event,
     Finished,
+    Logged,
     RolledBack,
     Skipped,
     Started,
@@ -61,6 +62,8 @@ class Series:
                 yield now, {"optimizer/skipped_updates": self._skipped}
             case EpochEnded():
                 yield now, _under("epoch", event.metrics)
+            case Logged(kind="number"):
+                yield now, {event.name: event.value}
             case Finished():
                 yield now, _under("test", event.result.test or {})
 

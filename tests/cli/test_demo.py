@@ -9,7 +9,9 @@ import pytest
 
 from distsess.cli import demo
 from distsess.config.keys import Config
+from distsess.control.events import Logged
 from distsess.errors import InputError
+from distsess.store.record import read_run
 from tests.support.s3 import THROTTLE, Cut, Delay, Refuse
 
 
@@ -74,8 +76,16 @@ def test_the_demo_beats_word_frequencies_and_rolls_back(undisturbed):
     assert result["test"]["loss"] < 0.8 * -sum(share * math.log(share) for share in shares)
 
 
+LOGGING = """
+import distsess as ds
+
+def log_value(event):
+    return [ds.Log("value", event.value)] if isinstance(event, ds.Validated) else []
+"""
+
+
 @pytest.mark.cluster
-def test_a_faulty_s3_and_skip_spikes_change_no_bit_of_the_demo(undisturbed, proxy):
+def test_a_faulty_s3_logging_and_skip_spikes_change_no_bit_of_the_demo(undisturbed, proxy):
     def fault(request):
         way = draw.choice(ways) if draw.random() < 0.2 else None
         dealt[way] += 1
@@ -85,7 +95,12 @@ def test_a_faulty_s3_and_skip_spikes_change_no_bit_of_the_demo(undisturbed, prox
     ways = [Refuse(), THROTTLE, Cut("request"), Cut("answer"), Cut("end"), Delay(0.3)]
     proxy.fault = fault
     changes = [f"run_dir={proxy.uri('bucket/demo')}", "optimizer.skip_spikes=true"]
+    (folder / "mine.py").write_text(LOGGING)
+    changes.append("callbacks=[mine:log_value]")
     result = json.loads(distsess(folder, "train", "demo/config.yaml", *changes, "--json").stdout)
     for key in ("state", "weights_sha256", "validations", "rollbacks", "skipped", "test"):
         assert result[key] == expected[key]
     assert min(dealt[way] for way in ways) >= 5
+    history = read_run(proxy.uri("bucket/demo")).history()
+    logs = [(event.spent.updates, event.value) for event in history if isinstance(event, Logged)]
+    assert logs == [(each["spent_updates"], each["value"]) for each in expected["validations"]]

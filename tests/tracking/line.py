@@ -1,4 +1,4 @@
-"""A tiny task, and a callback that holds a run still until the test kills it."""
+"""A tiny task, a callback that logs, and one that holds a run still until the test kills it."""
 
 import os
 import time
@@ -6,6 +6,8 @@ import time
 import torch
 
 import distsess as ds
+
+LOGGED_AT = [4, 26, 58, 100]
 
 
 class Line(ds.Task):
@@ -19,6 +21,18 @@ class Line(ds.Task):
     def measure(self, model, batch):
         x, y = batch
         return {"loss": ds.Sum(((model(x) - y) ** 2).sum(), len(y)), "hits@[1]": ds.Sum(1, 1)}
+
+
+def report(event):
+    step = event.spent.updates
+    if not isinstance(event, ds.Trained) or step not in LOGGED_AT:
+        return None
+    return [
+        ds.Log("my/number", step / 2),
+        ds.Log("my/text", f"größe {step}"),
+        ds.Log("my/table", [{"step": step, "word": "007"}]),
+        ds.Log("my/image", torch.full((3, 2, 5), step)),
+    ]
 
 
 def hold(event):

@@ -1,9 +1,12 @@
 """Drives a Mirror, and reads back what MLflow holds."""
 
+import json
 import uuid
 
+import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
+from PIL import Image
 
 from distsess.tracking.mirror import Mirror
 from tests.support.waiting import wait_until
@@ -47,6 +50,22 @@ class Mirrored:
 def live_runs(client, where=""):
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     return client.search_runs(experiments, where, ViewType.ACTIVE_ONLY)
+
+
+def logs_of(client, run, folder):
+    """The content of each logged file, and each image's name, step and pixels."""
+    folder.mkdir()
+    client.download_artifacts(run.info.run_id, "", str(folder))
+    files = {}
+    for path in filter(lambda path: path.is_file(), (folder / "logs").rglob("*")):
+        text = path.read_text(encoding="utf-8")
+        name = path.relative_to(folder / "logs").as_posix()
+        files[name] = json.loads(text) if path.suffix == ".json" else text
+    images = []
+    for path in folder.glob("images/*.png"):
+        name, _, step, *_ = path.name.split("+")
+        images.append((name, int(step), np.asarray(Image.open(path)).tolist()))
+    return files, sorted(images)
 
 
 def series_of(client, run):

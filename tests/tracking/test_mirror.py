@@ -1,16 +1,20 @@
 """The mirror against the default store, SQLite."""
 
 import copy
+import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import yaml
 
+import distsess as ds
+from distsess.control.logs import logged
 from tests.support.outside import ROOT
 from tests.support.waiting import wait_until
 from tests.tracking import story
-from tests.tracking.mirrored import Mirrored
+from tests.tracking.mirrored import Mirrored, logs_of
 from tests.tracking.story import STORY, finished, started, trained
 
 pytestmark = pytest.mark.cluster
@@ -81,6 +85,24 @@ def test_a_resume_replays_steps_and_changes_parameters(mirrored):
     changed = {key: value for key, value in run.data.tags.items() if key.startswith("changed.")}
     assert changed == {"changed.stop.max_updates": "40"}
     assert run.data.params["task.odd key_0_"].startswith("ééé")
+
+
+def test_many_tables_and_a_half_sent_image_arrive_once(mirrored, folder, tmp_path):
+    name, steps = "t" * 100, range(1, 71)  # their paths overflow the tag that lists tables
+    history = [logged(ds.Log(name, {"n": [step]}), trained(step)) for step in steps]
+    history += [logged(ds.Log(*each), trained(70)) for each in [("none", []), ("eye", np.eye(2))]]
+    assert mirrored.start([started(), *history]).close(PATIENCE)
+    (thumbnail,) = (folder / "mlflow-artifacts" / mirrored.run.info.run_id).rglob("*.webp")
+    thumbnail.unlink()
+    replayed = logged(ds.Log(name, {"n": [-1]}), trained(70))
+    assert mirrored.start([replayed], history).close(PATIENCE)
+
+    files, images = logs_of(mirrored.client, mirrored.run, tmp_path / "artifacts")
+    assert [table["data"] for _, table in sorted(files.items())] == [[], *([[n]] for n in steps)]
+    assert images == [("eye", 70, [[255, 0], [0, 255]])]
+    assert len(list(tmp_path.rglob("*.webp"))) == 1
+    listed = json.loads(mirrored.run.data.tags["mlflow.loggedArtifacts"])
+    assert listed[-2] == {"path": f"logs/{name}/00000070.json", "type": "table"}
 
 
 def test_of_two_copies_that_go_on_together_one_gives_way(mirrored):

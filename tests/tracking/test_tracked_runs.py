@@ -16,8 +16,8 @@ import distsess as ds
 from distsess.store.record import read_run
 from tests.support.outside import ROOT
 from tests.support.waiting import alive, wait_until
-from tests.tracking.line import Line
-from tests.tracking.mirrored import series_of
+from tests.tracking.line import LOGGED_AT, Line
+from tests.tracking.mirrored import logs_of, series_of
 
 pytestmark = pytest.mark.cluster
 
@@ -26,7 +26,7 @@ def settings(folder, **tracking):
     return {
         "run_dir": str(folder),
         "task": "tests.tracking.line:Line",
-        "callbacks": ["tests.tracking.line:hold"],
+        "callbacks": ["tests.tracking.line:report", "tests.tracking.line:hold"],
         "batch": {"size": 4},
         "optimizer": {"name": "sgd", "lr": 0.3},
         "validation": {"readings": 3, "patience": 0},
@@ -62,6 +62,13 @@ def check_mirrored(client, folder, config, unbroken):
     rollbacks = [each.spent_updates for each in unbroken.result.rollbacks]
     assert [step for step, _ in series["window/rolled_back_to_step"]] == rollbacks != []
     assert series["test/loss"] == [(100, unbroken.result.test["loss"])]
+    assert series["my/number"] == [(step, step / 2) for step in LOGGED_AT]
+    files, images = logs_of(client, run, folder / "artifacts")
+    assert images == [("my~image", step, [[[step] * 3] * 5] * 2) for step in LOGGED_AT]
+    assert files == {f"my/text/{step:08}.txt": f"größe {step}" for step in LOGGED_AT} | {
+        f"my/table/{step:08}.json": {"columns": ["step", "word"], "data": [[step, "007"]]}
+        for step in LOGGED_AT
+    }
     return run
 
 
@@ -82,11 +89,16 @@ def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
         losses = client.get_metric_history(runs[0].info.run_id, "train/loss") if runs else []
         return max((loss.step for loss in losses), default=0)
 
+    def last_image():
+        (run,) = runs_of(client, tmp_path)
+        paths = [file.path for file in client.list_artifacts(run.info.run_id, "images")]
+        return max((int(path.split("+")[2]) for path in paths), default=0)
+
     for step in (6, 28, 60):  # each is past the last commit, and the first commit is at 16
         command = [sys.executable, "-m", "distsess", "train", tmp_path / "c.yaml"]
         with psutil.Popen(command, cwd=ROOT, env=os.environ | {"HOLD_AT": str(step)}) as process:
             try:
-                wait_until(lambda: last_step() == step)  # noqa: B023
+                wait_until(lambda: last_step() == step and last_image() == step - 2)  # noqa: B023
                 helpers = process.children()
             finally:
                 process.kill()
