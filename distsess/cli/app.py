@@ -1,33 +1,27 @@
 """The `distsess` command: its subcommands, and what each kind of failure looks like."""
 
 import sys
-from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from distsess import __version__
+from distsess.cli.candidate import evaluate, export, predict, sample
+from distsess.cli.demo import demo
+from distsess.cli.deploy import manifest, submit
+from distsess.cli.status import report, status
+from distsess.cli.stop import stop
+from distsess.cli.train import train
+from distsess.cli.verify import verify
 from distsess.errors import InputError, RunError, users_traceback
 
-# Each is the function of that name in the module of that name.
-COMMANDS = [
-    "demo",
-    "train",
-    "status",
-    "stop",
-    "evaluate",
-    "predict",
-    "sample",
-    "export",
-    "report",
-    "verify",
-    "submit",
-    "manifest",
-]
-
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _name in COMMANDS:
-    app.command()(getattr(import_module(f"distsess.cli.{_name}"), _name))
+for _command in (
+    *(demo, train, status, stop),
+    *(evaluate, predict, sample, export, report),
+    *(verify, submit, manifest),
+):
+    app.command()(_command)
 
 
 def _print_version(asked: bool) -> None:

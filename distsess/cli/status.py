@@ -1,10 +1,14 @@
-"""`distsess status`."""
+"""The commands that show a run: `status` in words, and `report` as a picture."""
 
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from distsess.cli.options import AsJson, Run
 from distsess.cli.output import print_json
+from distsess.errors import InputError
 
 if TYPE_CHECKING:
     from distsess.store.record import RunRecord
@@ -64,3 +68,29 @@ def _lines(record: "RunRecord") -> list[str]:
             f"MLflow: {result.tracking.uri}, run {result.tracking.run_id or 'not sent yet'}"
         )
     return lines + rest
+
+
+def report(
+    run: Run,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A .png or .svg file. The default is NAME.png here."),
+    ] = None,
+) -> None:
+    """Draw a run: its readings, candidates, roll-backs, training loss and rate."""
+    if output and output.suffix.lower() not in (".png", ".svg"):
+        raise InputError(f"--output: expected a name that ends in .png or .svg (got {output})")
+
+    from distsess.store.record import read_run
+    from distsess.tracking.names import run_name
+    from distsess.tracking.picture import draw
+
+    record, name = read_run(run), run_name(run)
+    output = output or Path(f"{name}.png")
+    figure = draw(name, record.history(), record.result)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(output)
+    except OSError as error:
+        raise InputError(f"{output}: cannot be written: {error.strerror}") from None
+    print(output)

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import pytest
 
 import distsess as ds
-from distsess.cli.report import report
+from distsess.cli.status import report
 from distsess.tracking.picture import draw
 from tests.tracking.line import Line
 from tests.tracking.story import STORY, finished, started, trained, validated

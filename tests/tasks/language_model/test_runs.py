@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 
 import distsess as ds
 from distsess.candidate import open_candidate
-from distsess.cli.predict import predict
-from distsess.cli.sample import sample
+from distsess.cli.candidate import predict, sample
 from tests.support.text import PREDICATES, SUBJECTS, prepared, sentences, write
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import distsess as ds
 from distsess.candidate import open_candidate
-from distsess.cli.evaluate import evaluate
+from distsess.cli.candidate import evaluate
 from distsess.launch.processes import Processes
 from distsess.planning.prepare import prepare
 from distsess.session import run

@@ -1,16 +1,90 @@
-"""`distsess predict`."""
+"""The commands that use a run's candidate: `evaluate`, `sample`, `export` and `predict`."""
 
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal, TextIO
 
 import typer
 
-from distsess.cli.options import OwnTask, Run
-from distsess.cli.output import results_only
+from distsess.cli.options import AsJson, OwnTask, Run
+from distsess.cli.output import print_json, results_only
 from distsess.errors import InputError, suggestion
+
+
+def evaluate(
+    run: Run,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Default: the test split, or else the validation split."),
+    ] = None,
+    task: OwnTask = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print exact metrics of the candidate."""
+    from distsess.candidate import open_candidate
+
+    with results_only():
+        evaluation = open_candidate(run, task).evaluate(data)
+    if as_json:
+        print_json(asdict(evaluation))
+        return
+    print(f"samples {evaluation.samples:,}")
+    for name, value in evaluation.metrics.items():
+        count = evaluation.counts.get(name)
+        print(f"{name} {value:.6g}" + ("" if count is None else f" (over {count:,})"))
+
+
+def sample(
+    run: Run,
+    prefix: Annotated[str, typer.Option(help="The text to go on from.")] = "",
+    count: Annotated[int, typer.Option(min=1, help="How many texts to write.")] = 10,
+    max_length: Annotated[int, typer.Option(min=1, help="The most tokens to add to each.")] = 30,
+    temperature: Annotated[
+        float, typer.Option(min=0, help="Below 1 is more predictable; 0 takes the likeliest token.")
+    ] = 1.0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the draws.")] = 1,
+    task: OwnTask = None,
+) -> None:
+    """Write text with a language model's candidate."""
+    if not math.isfinite(temperature):
+        raise InputError(f"--temperature: expected a finite number (got {temperature})")
+
+    import torch
+
+    from distsess.candidate import open_candidate
+    from distsess.tasks.language_model.text_task import TextTask
+
+    loaded = open_candidate(run, task)
+    if not isinstance(loaded.task, TextTask):
+        kind = type(loaded.task).__name__
+        raise InputError(f"{run}: sample needs a language_model or causal_lm run, not {kind}")
+    torch.manual_seed(seed)
+    for _ in range(count):
+        print(loaded.task.sample(loaded.model, prefix, temperature, max_length), flush=True)
+
+
+def export(
+    run: Run,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    format: Annotated[
+        Literal["safetensors", "mlflow", "huggingface"],
+        typer.Option(help="Weights with the task's assets, or a model that this tool loads."),
+    ] = "safetensors",
+    task: OwnTask = None,
+) -> None:
+    """Write the candidate in a form that other tools load."""
+    from distsess.export.formats import export_run
+    from distsess.files import is_remote
+
+    if is_remote(out):
+        raise InputError(f"{out}: export to a local folder, then copy it")
+    with results_only():
+        export_run(run, Path(out), format, task)
+    print(out)
 
 
 def predict(
