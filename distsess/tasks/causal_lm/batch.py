@@ -13,7 +13,7 @@ from distsess.formats.text_mixture import Sample
 _POSITIONS_AT_ONCE = 1024  # without gradients; their logits are most of the memory
 
 
-class Batch(NamedTuple):
+class PaddedTexts(NamedTuple):
     inputs: Tensor
     """Token ids, (row, time). Padding is on the right, where causal attention never looks."""
     positions: Tensor
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     """Each sample's number of targets."""
 
 
-def lay_out(samples: Sequence[Sample], cut: Callable[[Any], Sequence[Any]]) -> Batch:
+def lay_out(samples: Sequence[Sample], cut: Callable[[Any], Sequence[Any]]) -> PaddedTexts:
     rows = [piece for sample in samples for piece in cut(sample.tokens)]
     row_lengths = np.array([len(row) - 1 for row in rows])
     real = np.arange(row_lengths.max()) < row_lengths[:, None]
@@ -35,7 +35,7 @@ def lay_out(samples: Sequence[Sample], cut: Callable[[Any], Sequence[Any]]) -> B
     targets = np.concatenate([row[1:] for row in rows], dtype=np.int64)
     lengths = [len(sample.tokens) - 1 for sample in samples]
     weights = np.repeat([sample.weight for sample in samples], lengths)
-    return Batch(
+    return PaddedTexts(
         torch.from_numpy(inputs),
         torch.from_numpy(np.flatnonzero(real)),
         torch.from_numpy(targets),
@@ -45,7 +45,7 @@ def lay_out(samples: Sequence[Sample], cut: Callable[[Any], Sequence[Any]]) -> B
     )
 
 
-def token_losses(model: Any, batch: Batch) -> Tensor:
+def token_losses(model: Any, batch: PaddedTexts) -> Tensor:
     """Minus the log-probability of each target, in order."""
     rows, width = batch.inputs.shape
     step = rows if torch.is_grad_enabled() else max(1, _POSITIONS_AT_ONCE // width)

@@ -13,7 +13,8 @@ from distsess.errors import InputError
 from distsess.formats.source import MAX_NAME
 from distsess.formats.text import composed, is_json_lines, read_documents
 from distsess.formats.text_mixture import Sample
-from distsess.tasks.causal_lm.batch import Batch, lay_out, token_losses
+from distsess.tasks.assets import FromAsset
+from distsess.tasks.causal_lm.batch import PaddedTexts, lay_out, token_losses
 from distsess.tasks.causal_lm.pretrained import Description, describe, library, load_pretrained
 from distsess.tasks.language_model.text_task import File, TextOptions, TextTask
 
@@ -29,16 +30,12 @@ class Options(TextOptions):
 
 class CausalLM(TextTask):
     options: Options
+    _description = FromAsset("description", Description)
 
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
         self._prepared = False
-        self._opened: Description | None = None
         library()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A description names a folder in this machine's cache."""
-        return vars(self) | {"_opened": None}
 
     @property
     def tokenizer(self) -> Any:
@@ -80,14 +77,14 @@ class CausalLM(TextTask):
         field = is_json_lines(path) and self.options.field
         return [self._description.folder.name, field, self._window]
 
-    def collate(self, samples: Sequence[Sample]) -> Batch:
+    def collate(self, samples: Sequence[Sample]) -> PaddedTexts:
         return lay_out(samples, self.cut)
 
-    def measure(self, model: Any, batch: Batch) -> dict[str, Sum]:
+    def measure(self, model: Any, batch: PaddedTexts) -> dict[str, Sum]:
         losses = token_losses(model, batch)
         return {"loss": Sum((losses * batch.weights).sum(), len(losses))}
 
-    def predict(self, model: Any, batch: Batch) -> dict[str, Any]:
+    def predict(self, model: Any, batch: PaddedTexts) -> dict[str, Any]:
         """Natural logarithms, the end-of-text token included."""
         by_token = (-token_losses(model, batch)).detach().double().cpu().split(batch.lengths)
         return {
@@ -118,13 +115,6 @@ class CausalLM(TextTask):
         folder.mkdir(parents=True, exist_ok=True)
         self._description.write(folder)
         model.save_pretrained(folder)
-
-    @property
-    def _description(self) -> Description:
-        stored = self.assets["description"]  # which loading a run replaces
-        if self._opened is None or self._opened.contents is not stored:
-            self._opened = Description(stored)
-        return self._opened
 
     @property
     def _window(self) -> int:

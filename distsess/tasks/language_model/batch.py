@@ -22,7 +22,7 @@ class Segment(NamedTuple):
     targets: Tensor
 
 
-class Batch(NamedTuple):
+class SegmentedSentences(NamedTuple):
     segments: list[Segment]
     weights: Tensor
     """Of each scored target, in the segments' order."""
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     """Each sample's number of targets."""
 
 
-def lay_out(samples: Sequence[Sample], scored: np.ndarray) -> Batch:
+def lay_out(samples: Sequence[Sample], scored: np.ndarray) -> SegmentedSentences:
     """`scored` says, by word id, which targets to score."""
     lengths = np.array([len(sample.tokens) - 1 for sample in samples])
     inputs = np.concatenate([sample.tokens[:-1] for sample in samples], dtype=np.int64)
@@ -54,4 +54,4 @@ def lay_out(samples: Sequence[Sample], scored: np.ndarray) -> Batch:
 
     order = np.concatenate(places)
     weights = np.repeat([sample.weight for sample in samples], lengths)[order]
-    return Batch(segments, torch.from_numpy(weights), order, lengths)
+    return SegmentedSentences(segments, torch.from_numpy(weights), order, lengths)

@@ -20,7 +20,8 @@ from distsess.formats.vocabulary import (
     frequent_words,
     read_vocabulary,
 )
-from distsess.tasks.language_model.batch import Batch, lay_out
+from distsess.tasks.assets import FromAsset
+from distsess.tasks.language_model.batch import SegmentedSentences, lay_out
 from distsess.tasks.language_model.bodies import State
 from distsess.tasks.language_model.network import Network
 from distsess.tasks.language_model.options import Options
@@ -30,18 +31,11 @@ from distsess.tasks.limits import check_parameters, check_room_for
 
 class LanguageModel(TextTask):
     options: Options
+    vocabulary = FromAsset("vocabulary", lambda stored: Vocabulary(**stored))
 
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
-        self._vocabulary: Vocabulary | None = None
         self._parameters = 0
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        stored = self.assets["vocabulary"]  # which loading a run replaces
-        if self._vocabulary is None or self._vocabulary.words is not stored["words"]:
-            self._vocabulary = Vocabulary(**stored)
-        return self._vocabulary
 
     def files(self) -> list[str]:
         listed = self.options.vocabulary.path
@@ -88,14 +82,14 @@ class LanguageModel(TextTask):
     def cache_key(self, path: str) -> Any:
         return [self.vocabulary.words, self.options.sequence_length]
 
-    def collate(self, samples: Sequence[Sample]) -> Batch:
+    def collate(self, samples: Sequence[Sample]) -> SegmentedSentences:
         return lay_out(samples, self._scored())
 
-    def measure(self, model: Network, batch: Batch) -> dict[str, Sum]:
+    def measure(self, model: Network, batch: SegmentedSentences) -> dict[str, Sum]:
         losses = model.losses(batch.segments)
         return {"loss": Sum((losses * batch.weights).sum(), len(losses))}
 
-    def predict(self, model: Network, batch: Batch) -> dict[str, Any]:
+    def predict(self, model: Network, batch: SegmentedSentences) -> dict[str, Any]:
         """Natural logarithms, `</s>` included. A word that is left out has NaN and adds nothing."""
         found = np.zeros(batch.lengths.sum())
         found[batch.places] = -model.losses(batch.segments).detach().double().cpu().numpy()

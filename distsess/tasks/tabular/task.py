@@ -16,6 +16,7 @@ from distsess.formats.holdout import split_chunks
 from distsess.formats.matrices import Matrices
 from distsess.formats.source import Reader, Source
 from distsess.formats.streams import Chunk
+from distsess.tasks.assets import FromAsset
 from distsess.tasks.registry import import_object
 from distsess.tasks.tabular.defaults import default_layers, default_settings
 from distsess.tasks.tabular.layers import Layer, parse_sizes
@@ -34,18 +35,12 @@ _OWN_LOSS = "#loss"
 class Tabular(Task):
     """Predicts some columns or streams of a table from the others."""
 
+    schema = FromAsset("schema", Schema.model_validate)
+
     def __init__(self, **arguments: Any) -> None:
         self.options = parse_section(Options, arguments, "task")
         self._holds_out = bool(self.options.holdout and not self.options.validation)
-        self._parsed: tuple[Any, Schema] | None = None
         self._unknown_as_zero = False
-
-    @property
-    def schema(self) -> Schema:
-        fitted = self.assets["schema"]
-        if self._parsed is None or self._parsed[0] is not fitted:  # a load replaces the assets
-            self._parsed = fitted, Schema.model_validate(fitted)
-        return self._parsed[1]
 
     def files(self) -> Sequence[str]:
         return [source.path for source in self.options.sources.values()]
