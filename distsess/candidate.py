@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,8 @@ from distsess.errors import InputError
 from distsess.feed.loader import Batch, SplitReader
 from distsess.feed.seeding import borrowed_generators
 from distsess.redaction import HIDDEN, is_secret
-from distsess.store.record import candidate_file
-from distsess.store.snapshot import read_snapshot
+from distsess.store.record import read_candidate
+from distsess.store.snapshot import Snapshot
 from distsess.tasks.language_model.text_task import TextTask
 from distsess.tasks.registry import BUILT_IN, build_task
 
@@ -45,10 +45,9 @@ class Evaluation:
 class LoadedRun:
     task: Task
     config: Config
-    snapshot: Path
+    progress: Progress
     _measurer: Measurer
     result: Result | None = None
-    _download: ExitStack = field(default_factory=ExitStack)
 
     @property
     def model(self) -> torch.nn.Module:
@@ -111,27 +110,25 @@ def load(run: str | Path, task: Task | str | None = None) -> torch.nn.Module:
 
 
 def open_candidate(run: str, task: Task | str | None = None, device: str = "auto") -> LoadedRun:
-    with ExitStack() as stack:
-        record, path = stack.enter_context(candidate_file(run))
-        loaded = open_snapshot(path, task, device, record.config)
-        loaded.result, loaded._download = record.result, stack.pop_all()
+    record, snapshot = read_candidate(run)
+    loaded = open_snapshot(snapshot, task, device, record.config)
+    loaded.result = record.result
     return loaded
 
 
 def open_snapshot(
-    path: str | Path,
+    snapshot: Snapshot,
     task: Task | str | None = None,
     device: str = "auto",
     newer_config: dict[str, Any] | None = None,
 ) -> LoadedRun:
     """`newer_config` knows where the data lay at the last start, which the snapshot may not."""
-    snapshot = read_snapshot(Path(path), parts=("model",))
     config = Config(**(newer_config or snapshot.config)).updated({"compile": False})
     task = task if isinstance(task, Task) else _recorded_task(config.task, task)
     task.seed, task.assets = Plan(config, {}).seed, snapshot.assets
     measurer = Measurer(task, config, task.seed, local_device(device)).eval()
     load_model(measurer.model, snapshot.weights)
-    return LoadedRun(task, config, Path(path), measurer)
+    return LoadedRun(task, config, snapshot.progress, measurer)
 
 
 def _recorded_task(recorded: Named | None, name: str | None) -> Task:

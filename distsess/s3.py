@@ -3,7 +3,8 @@
 import logging
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -36,8 +37,9 @@ STALL_SECONDS = 20.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 PART_BYTES = 16 * 2**20
 PARALLEL_PARTS = 8
+_GAP_BYTES = 16 * 1024  # reading this much in vain costs less than another request
 _TRIES = 5  # for a request that was answered, but whose bytes did not arrive
-_ANSWERS = {404, 412}  # no such object; it exists already
+_ANSWERS = {404, 412, 416}  # no such object; it exists already; it is shorter than that
 # Those that pyarrow's S3 URIs may have. The last five change nothing here.
 _OPTIONS = (
     "region",
@@ -103,15 +105,32 @@ class Bucket:
         age = (parsedate_to_datetime(now) - written).total_seconds() if now else 0.0
         return Stat(head["ContentLength"], f"{head['ETag']} {written}", age)
 
-    def read(self, key: str) -> bytes:
+    def read(self, key: str, span: range | None = None) -> bytes:
+        part: Any = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
         with _as_os_error():
             for _ in range(_TRIES):
-                body = self._client.get_object(Bucket=self.name, Key=key)["Body"]
+                body = self._client.get_object(Bucket=self.name, Key=key, **part)["Body"]
                 try:
                     return body.read()
                 except (HTTPClientError, IncompleteReadError) as error:
                     cut_short = error
             raise cut_short
+
+    def read_into(self, key: str, spans: Sequence[tuple[int, memoryview]]) -> bool:
+        """Fills each buffer from its offset, in parallel ranges. False if the object is short."""
+
+        def fetch(request: list[tuple[int, memoryview]]) -> bool:
+            span = range(request[0][0], max(at + len(buffer) for at, buffer in request))
+            if len(data := memoryview(self.read(key, span))) != len(span):
+                return False
+            for at, buffer in request:
+                buffer[:] = data[at - span.start :][: len(buffer)]
+            return True
+
+        self._client  # noqa: B018  # made once, and not by each thread
+        with suppress(_PastTheEndError), ThreadPoolExecutor(PARALLEL_PARTS) as threads:
+            return all(threads.map(fetch, _requests(spans)))
+        return False
 
     def download(self, key: str, path: Path) -> None:
         """In parallel ranges."""
@@ -227,6 +246,26 @@ class Bucket:
             raise FileNotFoundError(f"there is no object {key}")
 
 
+class _PastTheEndError(OSError):
+    pass
+
+
+def _requests(spans: Sequence[tuple[int, memoryview]]) -> list[list[tuple[int, memoryview]]]:
+    """Cuts long spans, and joins neighbours, so that each request is for about one part."""
+    requests: list[list[tuple[int, memoryview]]] = []
+    first = end = 0
+    for start, whole in spans:
+        for offset in range(0, len(whole), PART_BYTES):
+            at, buffer = start + offset, whole[offset : offset + PART_BYTES]
+            near = first <= at <= end + _GAP_BYTES and at + len(buffer) - first <= PART_BYTES
+            if not (requests and near):
+                requests.append([])
+                first = at
+            requests[-1].append((at, buffer))
+            end = at + len(buffer)
+    return requests
+
+
 def _trust_the_source(params: dict[str, Any], **_: Any) -> None:
     """What we copy never changes, and SeaweedFS fails this check for a source sent in parts."""
     params.pop("CopySourceIfMatch", None)
@@ -271,6 +310,7 @@ def _as_os_error(*more: type[Exception]) -> Iterator[None]:
         "404": FileNotFoundError,
         "NoSuchKey": FileNotFoundError,
         "403": PermissionError,
+        "InvalidRange": _PastTheEndError,
         "PreconditionFailed": FileExistsError,
     }
     transfers = (Boto3Error, RetriesExceededError, S3DownloadFailedError, S3ValidationError)

@@ -20,8 +20,9 @@ from distsess.planning.prepare import Prepared, prepare
 from distsess.planning.recipe import without_secrets
 from distsess.store.aside import set_aside
 from distsess.store.history import encode_event
+from distsess.store.journal import stored
 from distsess.store.lease import Lease, refuse_if_held
-from distsess.store.manifest import Stamp, StoredFile, encode_manifest, list_commits
+from distsess.store.manifest import Stamp, encode_manifest, list_commits
 from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from distsess.store.tracking_note import read_tracking
@@ -141,8 +142,7 @@ def _begin(prepared: Prepared, lease: Lease, console: Console) -> None:
         mention_surprises(prepared.job.plan)
     stamp = Stamp(lease.attempt.number, commits[0].commit if manifest.snapshots else 0)
     if amendment := prepared.amendment:
-        name, line = stamp.history, encode_event(amendment)
-        note = StoredFile(name, folder.publish(name, lambda path: path.write_bytes(line)))
+        note = stored(folder, stamp.history, encode_event(amendment))
         manifest = replace(manifest, history=[*manifest.history, note])
         console.show(amendment)
     folder.write(stamp.manifest, encode_manifest(replace(manifest, status="running", reason=None)))

@@ -139,7 +139,7 @@ def test_divergence_on_one_rank_rolls_all_back_and_reaches_no_snapshot(tmp_path,
     (rollback,) = result.rollbacks
     assert (rollback.to_epoch, rollback.to_update, rollback.learning_rate) == (1, 8, 0.1)
     assert result.state == "finished"
-    snapshots = list(Path(tmp_path, "snapshots").iterdir())
+    snapshots = list(Path(tmp_path, "snapshots").glob("*.h5"))
     assert len(snapshots) > 20
     for path in snapshots:
         for array in read_snapshot(path).weights.arrays.values():

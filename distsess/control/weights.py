@@ -1,31 +1,80 @@
 """A replica's state in host memory: what the engine hands to the store."""
 
 import hashlib
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+Bytes = NDArray[np.uint8]
+Lender = Callable[[str, int], Bytes]
+"""Gives this many uninitialised bytes for a part of the state."""
 
-@dataclass(frozen=True, eq=False)
+_STAND_INS = {"bfloat": "uint16", "complex32": "uint32", "float8": "uint8", "float4": "uint8"}
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False, slots=True)
 class Array:
+    """A tensor, or some consecutive rows of one."""
+
     data: NDArray[Any]
     dtype: str
-    """torch's name for it. A type that NumPy lacks is held as unsigned integers of its width."""
+    """torch's name for it."""
+    rows: tuple[int, int] | None = None
+    """Its first row and the whole tensor's number of rows, unless it is the whole tensor."""
+    frozen: bool = False
+    """It is not expected to change. Only its content can show that it has not."""
+
+    @property
+    def bytes(self) -> Bytes:
+        return self.data.reshape(-1).view(np.uint8)
 
 
 @dataclass(frozen=True)
 class Weights:
     structure: dict[str, Any]
-    """The `model` and `optimizer` state as JSON, with `{"$array": name}` for each tensor."""
+    """Each part of the state as JSON, with `{"$array": name}` for a tensor."""
     arrays: dict[str, Array]
-    """Tied tensors are one object under several names."""
+    """A name begins with its part's. Tied tensors are one object under several names."""
 
     def sha256(self) -> str:
         """Of the model's bytes, in name order."""
         digest = hashlib.sha256()
         for _, entry in sorted(self.structure["model"].items()):
             if isinstance(entry, dict) and "$array" in entry:
-                digest.update(self.arrays[entry["$array"]].data.reshape(-1).view(np.uint8).data)
+                digest.update(self.arrays[entry["$array"]].data.data)
         return digest.hexdigest()
+
+
+def part_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def new_memory(part: str, size: int) -> Bytes:
+    return np.empty(size, np.uint8)
+
+
+def empty_arrays(
+    layouts: Sequence[tuple[Sequence[int], str]], part: str, lend: Lender = new_memory
+) -> list[NDArray[Any]]:
+    """One for each shape and type, side by side in one loan."""
+    starts, end = [], 0
+    for shape, dtype in layouts:
+        starts.append(end)
+        end += -(-math.prod(shape) * _held_as(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
+    memory = lend(part, end)
+    return [
+        np.ndarray(shape, _held_as(dtype), memory, start)
+        for (shape, dtype), start in zip(layouts, starts, strict=True)
+    ]
+
+
+@cache
+def _held_as(dtype: str) -> np.dtype[Any]:
+    """A type that NumPy lacks is held as unsigned integers of its width."""
+    return np.dtype(next((v for kind, v in _STAND_INS.items() if dtype.startswith(kind)), dtype))

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from distsess.config.keys import OptimizerConfig
-from distsess.control.weights import Weights
+from distsess.control.weights import Lender, Weights, new_memory
 from distsess.engine.hook import Hook
 from distsess.engine.optimizer_set import OptimizerSet
 from distsess.engine.task import Task
-from distsess.engine.weights import Capturer, check_storable, load_model, own_copy, unpacked
+from distsess.engine.weights import captured, check_storable, load_model, own_copy, unpacked
 from distsess.errors import InputError
 
 
@@ -31,7 +31,6 @@ class TrainState:
             raise InputError("the task's model has no parameter to train")
         self._set_thawed(set())
         self.optimizers = OptimizerSet(task, model, config, self.trained)
-        self._capturer = Capturer()
         self._never_finite = set(self._not_finite(model.state_dict(keep_vars=True)))
 
     def _set_thawed(self, names: set[str]) -> None:
@@ -81,7 +80,7 @@ class TrainState:
     def check_storable(self) -> None:
         check_storable({"model": self.model.state_dict(), **self._other_parts()})
 
-    def capture(self) -> Weights | None:
+    def capture(self, lend: Lender = new_memory) -> Weights | None:
         """A copy in host memory, or None if training has made some of it not finite."""
         frozen = set(self._frozen.values())
         state = self.model.state_dict(keep_vars=True)
@@ -89,9 +88,14 @@ class TrainState:
         if set(self._not_finite(changing)) - self._never_finite:
             return None
         with self.evaluating():
-            model = self._capturer.capture({"model": self.model.state_dict()})
-        others = self._capturer.capture(self._other_parts())
-        return Weights(model.structure | others.structure, model.arrays | others.arrays)
+            if self.optimizers.with_modes:
+                state = self.model.state_dict(keep_vars=True)
+            weights = captured("model", state, lend, frozen)
+        for part, value in self._other_parts().items():
+            copy = captured(part, value, lend)
+            weights.structure.update(copy.structure)
+            weights.arrays.update(copy.arrays)
+        return weights
 
     def _other_parts(self) -> dict[str, Any]:
         at_first = self._trainable_at_first

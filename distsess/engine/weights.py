@@ -3,7 +3,8 @@
 import copy
 import io
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
+from functools import cache
 from typing import Any
 from urllib.parse import quote
 
@@ -11,32 +12,29 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from distsess.control.weights import Array, Weights
-from distsess.engine.memory import Block
+from distsess.control.weights import Array, Lender, Weights, empty_arrays, new_memory
 from distsess.errors import InputError
 
-_UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-_NOT_IN_NUMPY = ("bfloat", "float8", "float4", "complex32")
 
 
-class Capturer:
-    """Copies into the memory of the last copy, once the store has let go of that."""
-
-    def __init__(self) -> None:
-        self._blocks: defaultdict[str, Block] = defaultdict(Block)
-
-    def capture(self, state: Mapping[str, Any]) -> Weights:
-        tensors: dict[str, torch.Tensor] = {}
-        structure = {part: _encode(value, part, tensors) for part, value in state.items()}
-        arrays: dict[str, Array] = {}
-        copies: dict[tuple[Any, ...], Array] = {}
-        for path, tensor in tensors.items():
-            identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-            if identity not in copies:
-                copies[identity] = _to_array(tensor, self._blocks[path])
-            arrays[path] = copies[identity]
-        return Weights(structure, arrays)
+def captured(
+    part: str, state: Any, lend: Lender = new_memory, frozen: Container[torch.Tensor] = ()
+) -> Weights:
+    """A copy of one part of the state."""
+    tensors: dict[str, torch.Tensor] = {}
+    structure = _encode(state, part, tensors)
+    identities = {path: (t.data_ptr(), t.shape, t.stride(), t.dtype) for path, t in tensors.items()}
+    distinct = {identity: tensors[path] for path, identity in identities.items()}
+    layouts = [(shape, _name_of(dtype)) for _, shape, _, dtype in distinct]
+    memory = empty_arrays(layouts, part, lend)
+    copies = {}
+    with torch.no_grad():
+        for (identity, tensor), data in zip(distinct.items(), memory, strict=True):
+            held = torch.from_numpy(data)
+            (held if held.dtype == tensor.dtype else held.view(tensor.dtype)).copy_(tensor)
+            copies[identity] = Array(data, _name_of(tensor.dtype), frozen=tensor in frozen)
+    return Weights({part: structure}, {path: copies[each] for path, each in identities.items()})
 
 
 def check_storable(state: Mapping[str, Any]) -> None:
@@ -116,7 +114,7 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
             )
             return {kind: _encode(np.frombuffer(data, np.uint8), path, tensors)}
         case torch.dtype():
-            return {"$dtype": str(value).removeprefix("torch.")}
+            return {"$dtype": _name_of(value)}
         case Counter():
             return {"$counter": _encode(dict(value), path, tensors)}
         case defaultdict() if value.default_factory in _FACTORIES.values():
@@ -195,9 +193,6 @@ def _decode(value: Any, arrays: Mapping[str, Array]) -> Any:
     return value
 
 
-def _to_array(tensor: torch.Tensor, block: Block) -> Array:
-    name = str(tensor.dtype).removeprefix("torch.")
-    held_as = _UNSIGNED[tensor.dtype.itemsize] if name.startswith(_NOT_IN_NUMPY) else tensor.dtype
-    data = block.lend(tensor.nbytes).view(str(held_as).removeprefix("torch.")).reshape(tensor.shape)
-    torch.from_numpy(data).view(tensor.dtype).copy_(tensor.detach())
-    return Array(data, name)
+@cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -7,7 +7,7 @@ importing MLflow takes.
 import json
 import platform
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from typing import Any
 import yaml
 
 from distsess.candidate import LoadedRun
+from distsess.engine.weights import captured
 from distsess.export import program_loader, pyfunc
 from distsess.export.program import write_program
 from distsess.export.signature import Spec, column_specs, tensor_specs
 from distsess.redaction import redact_tree
-from distsess.store.snapshot import read_snapshot, write_snapshot
+from distsess.store.snapshot import Snapshot, write_snapshot
 from distsess.tasks.registry import describe_built_in
 
 
@@ -66,8 +67,9 @@ def write_mlflow_model(loaded: LoadedRun, folder: Path) -> None:
 def _built_in(loaded: LoadedRun, task: dict[str, Any], folder: Path) -> _Flavor:
     """The task itself, rebuilt from a snapshot that holds no optimiser state."""
     config = loaded.config.recorded() | {"task": redact_tree(task)}
-    snapshot = read_snapshot(loaded.snapshot, parts=("model",))
-    write_snapshot(folder / "model.h5", replace(snapshot, config=config))
+    weights = captured("model", loaded.model.state_dict())
+    snapshot = Snapshot(weights, loaded.progress, config, loaded.task.assets)
+    write_snapshot(folder / "model.h5", snapshot)
     model = pyfunc.FrameModel(loaded)
     return _Flavor(
         {"loader_module": pyfunc.__name__, "data": "model.h5"},

@@ -45,5 +45,5 @@ def _plain(value: Any) -> Any:
 
 def _load_pyfunc(path: str) -> FrameModel:
     # Naming the task lets it import its factory: MLflow's loading runs a model's code by design.
-    name = read_snapshot(Path(path), parts=()).config["task"]["name"]
-    return FrameModel(open_snapshot(path, name))
+    snapshot = read_snapshot(Path(path), parts=("model",))
+    return FrameModel(open_snapshot(snapshot, snapshot.config["task"]["name"]))

@@ -15,9 +15,8 @@ from distsess.engine.weights import misfits
 from distsess.errors import InputError
 from distsess.store.folder import Folder
 from distsess.store.manifest import Manifest
+from distsess.store.reader import Reader
 from distsess.store.record import read_run
-from distsess.store.recovery import verified
-from distsess.store.snapshot import read_snapshot
 from distsess.worker.job import Job
 
 Changes = Mapping[str, tuple[Any, Any]]
@@ -102,8 +101,8 @@ def may_be_mended(manifest: Manifest, folder: Folder) -> bool:
 def _check_fit(manifest: Manifest, job: Job, folder: Folder) -> None:
     config = job.plan.config.updated({"compile": False})
     model = Measurer(job.task, config, job.plan.seed, torch.device("cpu")).model
-    with verified(folder, manifest.snapshots["current"].files[0]) as path:
-        found = misfits(model, read_snapshot(path, parts=("model",)).weights, cast=False)
+    stored = Reader(folder).read(manifest.snapshots["current"], ("model",))
+    found = misfits(model, stored.weights, cast=False)
     if found:
         listed = "".join(f"\n  {name}: {why}" for name, why in found.items())
         raise InputError(

@@ -7,6 +7,7 @@ import logging
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from distsess import files
@@ -29,10 +30,10 @@ from distsess.planning.budgets import default_budget_warnings, zero_rate_warning
 from distsess.planning.recipe import differences, recipe_of, without_secrets
 from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
-from distsess.store.manifest import Manifest, Stamp, list_commits
+from distsess.store.manifest import Manifest, Stamp, StoredSnapshot, list_commits
+from distsess.store.reader import Reader
 from distsess.store.record import starting_point
-from distsess.store.recovery import recover, verified
-from distsess.store.snapshot import read_snapshot
+from distsess.store.recovery import Recovered, recover
 from distsess.tasks.registry import build_task, call_with, describe_built_in, import_object
 from distsess.tracking.console_lines import listed_changes
 from distsess.worker.job import Job
@@ -67,7 +68,13 @@ def prepare(
     fresh: bool,
     amending: bool = False,
     hooks: Sequence[Hook] = (),
+    thorough: bool = False,
 ) -> Prepared:
+    """Leaves the check of the stored tensors to the workers, which read them anyway.
+
+    Not if it is to be `thorough`, as it must be where no worker follows.
+    """
+    again = partial(prepare, config, task, callbacks, fresh, amending, hooks, thorough=True)
     config = resolve.with_environment(config)
     task, config = _task_of(config, task)
     checks.check_methods(task)
@@ -85,12 +92,12 @@ def prepare(
     if config.origin and config.origin.run == config.run_dir:
         raise InputError("init_from: name another run than run_dir")
     commits = list_commits(folder)
-    last = None if fresh else recover(folder)
+    last, assets = (None, {}) if fresh else _last_commit(folder, thorough or amending)
     # A run that has committed no update binds nothing, so a first mistake is easy to mend.
     begun = last.manifest if last and last.manifest.snapshots else None
 
     task.seed = resolve.resolved_seed(config, last.manifest.config if last else {})
-    initial = _fit_assets(task, config, folder, begun)
+    initial = _fit_assets(task, config, begun, assets)
     given = resolve.with_task_defaults(config, task.defaults()).updated({"seed": task.seed})
     for uri in task.files():
         files.local_copy(str(uri))  # names a missing file before the task trips over it
@@ -112,8 +119,7 @@ def prepare(
     else:
         recorded = plan.config.recorded()
         manifest = Manifest(uuid.uuid4().hex, "running", None, recorded, recipe, State())
-    damage = [f"Falling back to an older commit: {each}" for each in last.problems] if last else []
-    damage += last.losses if last else []
+    damage = last.warnings if last else []
     changes = differences(recipe, begun) if begun else {}
     if changes and not amending:
         raise InputError(
@@ -132,7 +138,26 @@ def prepare(
     state = manifest.state.continued(plan.config, manifest.config)
     if amendment and (reason := finish_reason(plan, state)):
         surprises.append(f"The run has ended ({reason}). Loosen that, under `stop`, to go on.")
-    return Prepared(job, folder, fresh, commits, damage, surprises, manifest, amendment)
+    prepared = Prepared(job, folder, fresh, commits, damage, surprises, manifest, amendment)
+    if prepared.already_finished and not (thorough or amending) and recover(folder) != last:
+        return again()
+    return prepared
+
+
+def _last_commit(folder: Folder, thorough: bool) -> tuple[Recovered | None, dict[str, Any]]:
+    """With the task's assets, as its current state holds them."""
+    reader, assets = Reader(folder), {}
+
+    def examine(role: str, stored: StoredSnapshot) -> None:
+        reader.glance(stored)
+        if role == "current":
+            assets[stored] = reader.read(stored, parts=()).assets
+        if thorough:
+            reader.check(stored)
+
+    if not (last := recover(folder, examine=examine)) or not last.manifest.snapshots:
+        return last, {}
+    return last, assets[last.manifest.snapshots["current"]]
 
 
 def _task_of(config: Config, task: Task | None) -> tuple[Task, Config]:
@@ -146,18 +171,17 @@ def _task_of(config: Config, task: Task | None) -> tuple[Task, Config]:
     return task, Config(**config.given() | {"task": describe_built_in(task) or named})
 
 
-def _fit_assets(task: Task, config: Config, folder: Folder, begun: Manifest | None) -> str | None:
+def _fit_assets(
+    task: Task, config: Config, begun: Manifest | None, stored: dict[str, Any]
+) -> str | None:
     """Prepares the task. Returns the hash of the weights that the run starts from, if any."""
-    stored: dict[str, Any] = {}
     initial, origin = None, config.origin
     if begun:
-        with verified(folder, begun.snapshots["current"].files[0]) as path:
-            stored = read_snapshot(path, parts=()).assets
         # The other run is not needed again, and may be gone.
         initial = (begun.recipe.get("init_from") or origin.run) if origin else None
     elif origin:
-        with starting_point(origin.run) as (initial, path):
-            stored = read_snapshot(path, parts=()).assets
+        initial, snapshot = starting_point(origin.run, parts=())
+        stored = snapshot.assets
     task.assets = copy.deepcopy(stored)
     seed_generators("prepare", task.seed)
     task.prepare()

@@ -4,7 +4,7 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -102,6 +102,16 @@ class Folder:
             return self._bucket.read(path) if self._bucket else Path(path).read_bytes()
         return None
 
+    def read_into(self, name: str, spans: Sequence[tuple[int, memoryview]]) -> bool:
+        """Fills each buffer from its offset, given in order. False if the file lacks any byte."""
+        path = self._path(name)
+        with self._doing("read", name), suppress(FileNotFoundError, NotADirectoryError):
+            if self._bucket:
+                return self._bucket.read_into(path, spans)
+            with Path(path).open("rb") as file:
+                return all(file.seek(at) == at and file.readinto(to) == len(to) for at, to in spans)
+        return False
+
     @contextmanager
     def fetched(self, name: str) -> Iterator[Path]:
         """A local path with the file's bytes. If there is no such file, nothing is at the path."""
@@ -117,18 +127,16 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         self.publish(name, lambda path: path.write_bytes(data))
 
-    def publish(self, name: str, fill: Callable[[Path], object]) -> str:
-        """Has `fill` write a local file, then gives it its name. Returns its SHA-256."""
+    def publish(self, name: str, fill: Callable[[Path], object]) -> None:
+        """Has `fill` write a local file, then gives it its name."""
         with self._doing("write", name), self._scratch_for(name) as scratch:
             fill(scratch)
-            digest = files.sha256_of(scratch)
             if self._bucket:
                 self._bucket.upload(scratch, self._path(name))
             else:
                 files.sync(scratch)
                 scratch.replace(self._path(name))
                 files.sync(scratch.parent)
-        return digest
 
     def create(self, name: str, data: bytes) -> bool:
         """Writes `name` unless it exists, as one step. No other writer may offer this `data`."""

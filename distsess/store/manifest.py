@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -18,7 +17,7 @@ from distsess.store.folder import Folder
 
 FORMAT_VERSION = 2
 # Every stored name holds the commit that wrote it and that commit's attempt.
-_STAMP = re.compile(r"(?:commits|history|snapshots)/(?:update\d+-)?(\d+)-(\d+)\.")
+_STAMP = re.compile(r"(?:commits|history|snapshots)/(?:update\d+-)?(\d+)-(\d+)[.-]")
 
 
 class DamageError(RunError):
@@ -33,8 +32,19 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class StoredSnapshot:
-    files: list[StoredFile]
+    index: StoredFile
+    files: list[str] = field(compare=False)
+    """The HDF5 files that hold its pieces. Rank 0's own is the first."""
     weights_sha256: str
+
+    @property
+    def is_format_1(self) -> bool:
+        """Then it is one file, which is its own index."""
+        return self.index.name == self.files[0]
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.files, self.index.name]))
 
 
 @dataclass(frozen=True)
@@ -49,14 +59,16 @@ class Manifest:
     snapshots: dict[str, StoredSnapshot] = field(default_factory=dict)
     """By role: `current`, `candidate` and `centre`."""
     history: list[StoredFile] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """The plain attributes of a task that was passed as an object."""
+    at: str | None = None
+    """When it was written."""
 
     @property
-    def files(self) -> set[StoredFile]:
-        return {*self.history, *self.files_of(self.snapshots)}
-
-    def files_of(self, roles: Iterable[str]) -> set[StoredFile]:
-        present = (self.snapshots[role] for role in roles if role in self.snapshots)
-        return {file for snapshot in present for file in snapshot.files}
+    def names(self) -> set[str]:
+        """Of every file that it needs."""
+        snapshots = (name for snapshot in self.snapshots.values() for name in snapshot.names)
+        return {*snapshots, *(file.name for file in self.history)}
 
 
 @dataclass(frozen=True, order=True)
@@ -76,6 +88,10 @@ class Stamp:
     @property
     def history(self) -> str:
         return f"history/{self}.jsonl"
+
+    def snapshot(self, key: int) -> str:
+        """How the names of its files begin."""
+        return f"snapshots/update{key}-{self}"
 
     @staticmethod
     def of(name: str) -> "Stamp | None":
@@ -99,6 +115,7 @@ def list_commits(folder: Folder) -> list[Stamp]:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     body = {"format_version": FORMAT_VERSION, **_adapter().dump_python(manifest)}
+    del body["state"]["validations"]  # they grow with the run, and the history has them
     text = json.dumps(body, separators=(",", ":")).encode()
     return _sealed(text)
 
@@ -119,6 +136,9 @@ def read_manifest(folder: Folder, stamp: Stamp) -> Manifest:
 
 def _upgrade_format_1(body: dict[str, Any]) -> None:
     """Gives keys that it did not have their defaults, so that they do not look changed."""
+    for snapshot in body["snapshots"].values():
+        (snapshot["index"],) = snapshot["files"]
+        snapshot["files"] = [snapshot["index"]["name"]]
     tracking = body["config"]["tracking"]
     tracking["experiment"] = tracking["experiment"][:MAX_NAME]  # MLflow refused a longer one
     body["config"]["stop"]["max_skips"] = 10

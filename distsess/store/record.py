@@ -1,21 +1,22 @@
 """A run folder as readers see it."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from distsess.control.events import Event
-from distsess.control.result import Candidate, Result, RunState, Tracking
+from distsess.control.events import Event, Validated
+from distsess.control.result import Candidate, Result, RunState, Tracking, Validation
+from distsess.control.weights import Lender, new_memory
 from distsess.errors import InputError
 from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
 from distsess.store.history import decode_events
 from distsess.store.lease import read_holder
-from distsess.store.manifest import DamageError, Manifest
-from distsess.store.recovery import read_history, recover, verified
+from distsess.store.manifest import DamageError, Manifest, StoredSnapshot, list_commits
+from distsess.store.reader import Reader
+from distsess.store.recovery import Examine, recover
+from distsess.store.snapshot import Snapshot
 from distsess.store.tracking_note import read_tracking
 
 WAITING = "waiting for workers"
@@ -38,7 +39,7 @@ class RunRecord:
 
     def history(self) -> list[Event]:
         try:
-            return decode_events(read_history(self.folder, self.manifest))
+            return decode_events(b"".join(map(Reader(self.folder).whole, self.manifest.history)))
         except DamageError:
             newer = read_run(self.folder)  # a live run may have replaced this commit
             if newer.manifest.history == self.manifest.history:
@@ -46,7 +47,9 @@ class RunRecord:
             return newer.history()
 
 
-def read_run(run: str | Folder, verify: tuple[str, ...] = ()) -> RunRecord:
+def read_run(
+    run: str | Folder, verify: tuple[str, ...] = (), examine: Examine | None = None
+) -> RunRecord:
     """The newest commit that can be read, with the snapshots in `verify` checked."""
     folder = Folder(run) if isinstance(run, str) else run
     if target := unfinished_move(folder):
@@ -56,7 +59,7 @@ def read_run(run: str | Folder, verify: tuple[str, ...] = ()) -> RunRecord:
         )
     holder = read_holder(folder)
     alive = holder is not None and holder.seems_alive(folder)  # first: it may end while we read
-    last = recover(folder, verify)
+    last = recover(folder, verify, examine)
     if last is None:
         failure = f"; its start failed: {holder.failure}" if holder and holder.failure else ""
         raise InputError(f"{folder.display()} holds no run{failure}")
@@ -68,40 +71,57 @@ def read_run(run: str | Folder, verify: tuple[str, ...] = ()) -> RunRecord:
     elif state == "running":
         state, reason = "interrupted", "stopped" if holder and holder.released else "killed"
     result = result_of(folder, last.manifest, state, reason)
+    lacks_history = len(result.validations) < last.manifest.state.verdicts
+    if lacks_history and last.stamp not in list_commits(folder):  # a live run has replaced it
+        return read_run(folder, verify, examine)
     return RunRecord(folder, last.manifest, result, last.problems)
 
 
-@contextmanager
-def candidate_file(run: str | Folder) -> Iterator[tuple[RunRecord, Path]]:
-    """The run, and a local path to its candidate's verified snapshot."""
-    record = read_run(run, verify=("candidate",))
+def read_candidate(run: str | Folder) -> tuple[RunRecord, Snapshot]:
+    """The run, and its candidate with the model's tensors."""
+    record, snapshot = _read_role(run, "candidate", ("model",), new_memory)
     for problem in record.problems:
         logging.getLogger("distsess").warning("Using an older commit: %s", problem)
-    if "candidate" not in record.manifest.snapshots:
+    if not snapshot:
         raise InputError(f"{record.folder.display()} has no candidate yet")
-    with verified(record.folder, record.manifest.snapshots["candidate"].files[0]) as path:
-        yield record, path
+    return record, snapshot
 
 
-@contextmanager
-def starting_point(run: str) -> Iterator[tuple[str, Path]]:
-    """For `init_from`: the hash and the file of the candidate, or else of the newest state."""
-    record = read_run(run, verify=("candidate",))
-    problems = record.problems
-    if (role := "candidate") not in record.manifest.snapshots:
-        record = read_run(run, verify=(role := "current",))
-    for problem in dict.fromkeys([*problems, *record.problems]):
+def starting_point(
+    run: str, parts: tuple[str, ...], lend: Lender = new_memory
+) -> tuple[str, Snapshot]:
+    """For `init_from`: the candidate, or else the newest state, and the hash of its weights."""
+    problems: dict[str, None] = {}
+    for role in ("candidate", "current"):
+        record, snapshot = _read_role(run, role, parts, lend)
+        problems |= dict.fromkeys(record.problems)
+        if snapshot:
+            break
+    for problem in problems:
         logging.getLogger("distsess").warning("init_from: passing over a commit: %s", problem)
-    if not (snapshot := record.manifest.snapshots.get(role)):
+    if not snapshot:
         raise InputError(f"init_from: {record.folder.display()} has committed no update yet")
-    with verified(record.folder, snapshot.files[0]) as path:
-        yield snapshot.weights_sha256, path
+    return record.manifest.snapshots[role].weights_sha256, snapshot
+
+
+def _read_role(
+    run: str | Folder, role: str, parts: tuple[str, ...], lend: Lender
+) -> tuple[RunRecord, Snapshot | None]:
+    """Reading is the check, so a live run cannot delete the snapshot between the two."""
+    folder = Folder(run) if isinstance(run, str) else run
+    read: dict[StoredSnapshot | None, Snapshot] = {}
+
+    def examine(_: str, stored: StoredSnapshot) -> None:
+        read[stored] = Reader(folder).read(stored, parts, lend)
+
+    record = read_run(folder, (role,), examine)
+    return record, read.get(record.manifest.snapshots.get(role))
 
 
 def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str | None) -> Result:
     state, candidate, tracking = manifest.state, None, None
     if best := state.candidate:
-        path = folder.display(manifest.snapshots["candidate"].files[0].name)
+        path = folder.display(manifest.snapshots["candidate"].files[0])
         candidate = Candidate(path, best.progress.epoch, best.progress.update, best.value)
     if note := read_tracking(folder, manifest.run_id):
         tracking = Tracking(note.uri, note.mlflow_run_id)
@@ -111,7 +131,7 @@ def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str 
         reason=reason,
         spent=state.spent,
         learning_rate=state.learning_rate,
-        validations=list(state.validations),
+        validations=_validations(folder, manifest),
         rollbacks=list(state.rollbacks),
         candidate=candidate,
         test=state.test,
@@ -119,3 +139,17 @@ def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str 
         tracking=tracking,
         skipped=list(state.skipped),
     )
+
+
+def _validations(folder: Folder, manifest: Manifest) -> list[Validation]:
+    """Without those of a chunk that is lost, which the next `train` names."""
+    lines = []
+    for file in manifest.history if manifest.state.verdicts else ():
+        with suppress(DamageError):
+            chunk = Reader(folder).whole(file)
+            lines += [line for line in chunk.splitlines(True) if b'"Validated"' in line]
+    return [
+        Validation(at.epoch, at.update, at.spent.updates, at.readings, at.value, at.improved)
+        for at in decode_events(b"".join(lines))
+        if isinstance(at, Validated)
+    ]

@@ -1,6 +1,7 @@
-"""The HDF5 snapshot file. docs/format.md specifies it."""
+"""A snapshot, and the HDF5 files that hold it. docs/format.md specifies them."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from distsess.control.timeline import Progress
 from distsess.control.weights import Array, Weights
 from distsess.store.manifest import FORMAT_VERSION, check_version
 
+DOCUMENTS = ("structure", "progress", "config", "assets")
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -20,43 +23,78 @@ class Snapshot:
     config: dict[str, Any]
     assets: dict[str, Any]
 
+    def arrays(self) -> dict[str, Array]:
+        """Its tensors, and its documents as the bytes of their JSON."""
+        documents = (self.weights.structure, asdict(self.progress), self.config, self.assets)
+        encoded = {
+            name: Array(np.frombuffer(json.dumps(document).encode(), np.uint8), "uint8")
+            for name, document in zip(DOCUMENTS, documents, strict=True)
+        }
+        encoded["assets"].frozen = encoded["structure"].frozen = True
+        return encoded | self.weights.arrays
 
-def write_snapshot(path: Path, snapshot: Snapshot) -> None:
-    documents = {
-        "structure": snapshot.weights.structure,
-        "progress": asdict(snapshot.progress),
-        "config": snapshot.config,
-        "assets": snapshot.assets,
-    }
+    @staticmethod
+    def of(arrays: Mapping[str, Array], parts: tuple[str, ...] | None) -> "Snapshot":
+        """From the documents and the tensors of `parts`, or of all parts."""
+        structure, progress, config, assets = (
+            json.loads(arrays[name].data.tobytes()) for name in DOCUMENTS
+        )
+        structure = {part: structure[part] for part in (structure if parts is None else parts)}
+        tensors = {name: array for name, array in arrays.items() if name not in DOCUMENTS}
+        return Snapshot(Weights(structure, tensors), Progress(**progress), config, assets)
+
+
+def write_file(
+    path: Path,
+    arrays: Mapping[str, Array],
+    links: Mapping[str, str] | None = None,
+    pack_under: int = 0,
+) -> dict[Array, int]:
+    """Returns the byte at which each array begins.
+
+    `links` names the file, beside this one, of each tensor that is stored already. Arrays smaller
+    than `pack_under` share one data set.
+    """
+    starts: dict[Array, int] = {}
     # Through a Python file, a full disk is an OSError, no lock is asked for, and each write
     # releases the GIL, which h5py would otherwise hold against the training thread.
     with path.open("w+b") as stream, h5py.File(stream, "w") as file:
         file.attrs["format_version"] = FORMAT_VERSION
-        for name, document in documents.items():
-            file[name] = np.frombuffer(json.dumps(document).encode(), np.uint8)
         written: dict[Array, Any] = {}
-        for name, array in snapshot.weights.arrays.items():
-            if array in written:
+        packed = bytearray()
+        for name, array in arrays.items():
+            if array.data.nbytes < pack_under:
+                if array not in starts:
+                    starts[array] = len(packed)
+                    packed += array.data.tobytes()
+            elif array in written:
                 file[name] = written[array]
             else:
                 written[array] = file.create_dataset(name, data=array.data)
                 written[array].attrs["dtype"] = array.dtype
+        if packed:
+            first = file.create_dataset("packed", data=np.frombuffer(packed, np.uint8)).id
+            starts = {array: first.get_offset() + at for array, at in starts.items()}
+        for name, other in (links or {}).items():
+            file[name] = h5py.ExternalLink(other, name)
+        return starts | {array: dataset.id.get_offset() or 0 for array, dataset in written.items()}
+
+
+def write_snapshot(path: Path, snapshot: Snapshot) -> None:
+    """As one file that needs no other, and no index."""
+    write_file(path, snapshot.arrays())
 
 
 def read_snapshot(path: Path, parts: tuple[str, ...] | None = None) -> Snapshot:
-    """With the arrays of `parts` only, or of all."""
+    """From such a file, as every snapshot of format 1 is. With the tensors of `parts`, or all."""
     with path.open("rb") as stream, h5py.File(stream, "r") as file:
         check_version(int(file.attrs["format_version"]), str(path))
-        structure, progress, config, assets = (
-            json.loads(file[name][()].tobytes())
-            for name in ("structure", "progress", "config", "assets")
-        )
-        structure = {part: structure[part] for part in (structure if parts is None else parts)}
-        arrays = {
-            name: Array(np.asarray(file[name][()]), file[name].attrs["dtype"])
-            for name in _array_names(structure)
-        }
-    return Snapshot(Weights(structure, arrays), Progress(**progress), config, assets)
+        documents = {name: Array(file[name][()], "uint8") for name in DOCUMENTS}
+        snapshot = Snapshot.of(documents, parts)
+        for name in _array_names(snapshot.weights.structure):
+            array = Array(np.asarray(file[name][()]), file[name].attrs["dtype"])
+            snapshot.weights.arrays[name] = array
+    return snapshot
 
 
 def _array_names(value: Any) -> list[str]:

@@ -1,39 +1,56 @@
-"""Commits in the background, one at a time, and deletes what no kept commit needs."""
+"""Stores snapshots and commits in the background, in order."""
 
 import copy
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import Literal, Self
 
 from distsess.control.events import Event
-from distsess.control.weights import Weights
 from distsess.store import SAVING
 from distsess.store.folder import Folder, StorageError
 from distsess.store.history import RECORDED, decode_events, encode_event
+from distsess.store.journal import Journal, stored
 from distsess.store.lease import Attempt
-from distsess.store.manifest import Manifest, Stamp, StoredFile, StoredSnapshot, encode_manifest
-from distsess.store.recovery import Recovered, read_history, verified
+from distsess.store.manifest import Manifest, Stamp, StoredSnapshot, encode_manifest
+from distsess.store.pieces import write_pieces
+from distsess.store.reader import Reader
+from distsess.store.recovery import Recovered
 from distsess.store.retention import Retention
-from distsess.store.snapshot import Snapshot, read_snapshot, write_snapshot
+from distsess.store.snapshot import Snapshot
 
 
 class Writer:
     def __init__(
-        self, folder: Folder, attempt: Attempt, last: Recovered, keep: int | Literal["all"]
+        self,
+        folder: Folder,
+        attempt: Attempt,
+        last: Recovered,
+        reader: Reader,
+        keep: int | Literal["all"],
     ) -> None:
         self._folder, self._attempt = folder, attempt
-        self._stamp = Stamp(attempt.number, last.stamp.commit)
+        self._next = Stamp(attempt.number, last.stamp.commit + 1)
         self._retention = Retention(folder, attempt, last, keep)
-        self._history = [read_history(folder, last.manifest)]
-        self._unsaved: dict[int, Snapshot] = {}
+        chunks = [(file, reader.whole(file)) for file in last.manifest.history]
+        self._history = [data for _, data in chunks]
+        self._uncommitted = len(chunks)
+        """Where in `_history` the next commit begins."""
         self._thread = ThreadPoolExecutor(1, "distsess-commit")
-        self._in_flight: Future[Manifest] | None = None
+        self._in_flight: deque[Future[Manifest | None]] = deque()
         self._landed = 0
         self.manifest = last.manifest
         """The last commit that is known to be stored."""
+
+        # These two belong to the thread while anything is in flight.
+        self._journal = Journal(chunks)
+        self._snapshots = {
+            key: (snapshot := last.manifest.snapshots[role], reader.index(snapshot))
+            for role, key in last.manifest.state.snapshots.items()
+        }
 
     def history(self) -> list[Event]:
         return decode_events(b"".join(self._history))
@@ -43,43 +60,34 @@ class Writer:
         if isinstance(event, RECORDED):
             self._history.append(encode_event(event))
 
-    def hold(self, key: int, snapshot: Snapshot) -> None:
-        """Keeps it in memory. It is written only if a commit names it."""
-        self._unsaved[key] = snapshot
+    def store(self, key: int, snapshot: Snapshot) -> None:
+        """Starts to write it. It is deleted again unless the next commit names it."""
+        # In a box that the thread empties, so that the memory is free once the write has ended.
+        self._submit(partial(self._write_snapshot, self._next, key, [snapshot]))
 
-    def weights(self, key: int) -> Weights:
-        if key in self._unsaved:
-            return self._unsaved[key].weights
+    def snapshot(self, key: int) -> StoredSnapshot | None:
         self.wait()
-        (file,) = self._stored(self.manifest)[key].files
-        with verified(self._folder, file) as path:
-            return read_snapshot(path).weights
+        return self._snapshots[key][0] if key in self._snapshots else None
 
     def commit(self, manifest: Manifest) -> str:
-        """Starts to store `manifest` and the snapshots that it needs. Returns its path."""
-        self.wait()
-        self._stamp = replace(self._stamp, commit=self._stamp.commit + 1)
-        self._history = [b"".join(self._history)]
-        unsaved, self._unsaved = self._unsaved, {}
-        work = partial(self._write, self._stamp, copy.deepcopy(manifest), unsaved, self._history[0])
-        self._in_flight = self._thread.submit(_flagged, work)
-        return self._folder.display(self._stamp.manifest)
+        """Starts to store `manifest`, with the snapshots that its state names. Returns its path."""
+        while len(self._in_flight) > 1:
+            self._collect()
+        stamp, self._next = self._next, replace(self._next, commit=self._next.commit + 1)
+        news, self._uncommitted = b"".join(self._history[self._uncommitted :]), len(self._history)
+        self._submit(partial(self._write_commit, stamp, copy.deepcopy(manifest), news))
+        return self._folder.display(stamp.manifest)
 
     def landed(self) -> int:
         """Commits stored since the last call. Raises what a background write raised."""
-        if self._in_flight and self._in_flight.done():
-            self.wait()
+        while self._in_flight and self._in_flight[0].done():
+            self._collect()
         count, self._landed = self._landed, 0
         return count
 
     def wait(self) -> None:
-        if in_flight := self._in_flight:
-            self._in_flight = None
-            try:
-                self.manifest = in_flight.result()
-            except StorageError as error:
-                raise StorageError(f"{error}. The last commit is whole.") from None
-            self._landed += 1
+        while self._in_flight:
+            self._collect()
 
     def __enter__(self) -> Self:
         return self
@@ -87,34 +95,51 @@ class Writer:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._thread.shutdown(wait=not isinstance(error, KeyboardInterrupt))
 
-    def _write(
-        self, stamp: Stamp, manifest: Manifest, unsaved: dict[int, Snapshot], history: bytes
-    ) -> Manifest:
+    def _submit(self, work: Callable[[], Manifest | None]) -> None:
+        before = self._in_flight[-1] if self._in_flight else None
+        self._in_flight.append(self._thread.submit(_after, before, work))
+
+    def _collect(self) -> None:
+        try:
+            manifest = self._in_flight.popleft().result()
+        except StorageError as error:
+            raise StorageError(f"{error}. The last commit is whole.") from None
+        if manifest:
+            self.manifest, self._landed = manifest, self._landed + 1
+
+    def _write_snapshot(self, stamp: Stamp, key: int, box: list[Snapshot]) -> None:
         self._attempt.check()
-        stored = self._stored(self.manifest)
-        for key in sorted(set(manifest.state.snapshots.values()) - stored.keys()):
-            write = partial(write_snapshot, snapshot=unsaved[key])
-            file = self._publish(f"snapshots/update{key}-{stamp}.h5", write)
-            stored[key] = StoredSnapshot([file], unsaved[key].weights.sha256())
+        snapshot, stem = box.pop(), stamp.snapshot(key)
+        earlier = (index for _, index in self._snapshots.values())
+        index = write_pieces(self._folder, stem, snapshot.arrays(), earlier)
+        file = stored(self._folder, f"{stem}.json", index.encode())
+        written = StoredSnapshot(file, list(index.files), snapshot.weights.sha256())
+        self._snapshots[key] = written, index
+
+    def _write_commit(self, stamp: Stamp, manifest: Manifest, news: bytes) -> Manifest:
+        self._attempt.check()
+        keys = manifest.state.snapshots
         manifest = replace(
             manifest,
-            snapshots={role: stored[key] for role, key in manifest.state.snapshots.items()},
-            history=[self._publish(stamp.history, lambda to: to.write_bytes(history))],
+            snapshots={role: self._snapshots[key][0] for role, key in keys.items()},
+            history=self._journal.append(self._folder, stamp.history, news),
+            at=datetime.now(UTC).isoformat(timespec="milliseconds"),
         )
         self._attempt.check()
         self._folder.write(stamp.manifest, encode_manifest(manifest))
-        self._retention.apply(stamp, manifest)
+        held = (name for snapshot, _ in self._snapshots.values() for name in snapshot.names)
+        written = {name for name in held if Stamp.of(name) == stamp}
+        # Only what this commit names is safe from retention, and so only that may be shared.
+        self._snapshots = {key: self._snapshots[key] for key in keys.values()}
+        self._retention.apply(stamp, manifest, written)
         return manifest
 
-    def _publish(self, name: str, fill: Callable[[Path], object]) -> StoredFile:
-        return StoredFile(name, self._folder.publish(name, fill))
 
-    @staticmethod
-    def _stored(manifest: Manifest) -> dict[int, StoredSnapshot]:
-        return {key: manifest.snapshots[role] for role, key in manifest.state.snapshots.items()}
-
-
-def _flagged(work: Callable[[], Manifest]) -> Manifest:
+def _after(
+    before: Future[Manifest | None] | None, work: Callable[[], Manifest | None]
+) -> Manifest | None:
+    if before:
+        before.result()  # nothing is written after a failure
     SAVING.set()
     try:
         return work()

@@ -18,14 +18,11 @@ from distsess.engine.devices import torch_settings
 from distsess.engine.group import Group, is_lost_peer
 from distsess.engine.replica import Replica
 from distsess.engine.task import Dataset
-from distsess.engine.weights import load_model, misfits
 from distsess.errors import InputError, one_line, suggestion
 from distsess.store.folder import Folder
 from distsess.store.history import HISTORY_TABLE
 from distsess.store.lease import Attempt, prove_access
-from distsess.store.record import result_of, starting_point
-from distsess.store.recovery import recover
-from distsess.store.snapshot import read_snapshot
+from distsess.store.record import result_of
 from distsess.store.writer import Writer
 from distsess.tracking.console import LIVE
 from distsess.tracking.history_table import history_csv
@@ -34,6 +31,7 @@ from distsess.worker.job import Job
 from distsess.worker.leader import Host, Leader
 from distsess.worker.mirroring import open_mirror
 from distsess.worker.profiler import Profiler
+from distsess.worker.vault import Vault
 
 logger = logging.getLogger("distsess")
 
@@ -52,26 +50,25 @@ def work(
     with torch_settings(device, threads, config.reproducible):
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
         with closing(Replica(job.plan, job.task, datasets, join(), device, job.hooks)) as replica:
+            vault = Vault(replica, folder, config.origin)
             if rank == 0:
-                _lead(job, replica, host, folder)
+                _lead(job, replica, vault, host, folder)
             else:
-                _take_initial_weights(job, replica, None)
-                loop.run(replica, None, host.still_alive)
+                loop.run(replica, vault, None, host.still_alive)
 
 
-def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
+def _lead(job: Job, replica: Replica, vault: Vault, host: Host, folder: Folder) -> None:
     config = job.plan.config
     attempt = Attempt.within(folder, job.session)
-    last = recover(folder)
-    assert last, "the driver wrote the first manifest"
-    for problem in last.problems:
-        logger.warning("Falling back to an older commit: %s", problem)
-    _take_initial_weights(job, replica, not last.manifest.snapshots)
+    last = vault.recover()
+    for warning in last.warnings:
+        logger.warning("%s", warning)
     if replica.state.optimizers.is_own:
         _question_optimizer(config.optimizer)
     assert config.tracking.every, "planning fixes it"
-    with Writer(folder, attempt, last, config.checkpoint.keep) as writer:
-        mirror = open_mirror(job, folder, last.manifest.run_id, writer.history())
+    with Writer(folder, attempt, last, vault.reader, config.checkpoint.keep) as writer:
+        vault.writer = writer
+        mirror = open_mirror(job, folder, last.manifest, writer.history())
         ours: list[Callback] = [writer.note, partial(_question_metric, job.plan, replica)]
         ours += [mirror] if mirror else []
         ours += [Profiler(folder)] if job.profile else []
@@ -83,12 +80,14 @@ def _lead(job: Job, replica: Replica, host: Host, folder: Folder) -> None:
             statistic=job.statistic,
             base_rate=replica.state.optimizers.base_rates[0],
             cadences=[*callbacks.cadences, LIVE],
+            loaded=None if config.origin else 0,
         )
         leader = Leader(coordinator, writer, callbacks, host, job.task.assets, job.recipe)
         try:
             parameters = sum(parameter.numel() for parameter in replica.model.parameters())
             leader.start(replica.group.size, replica.measurer.device.type, parameters)
-            loop.run(replica, leader, host.still_alive)
+            loop.run(replica, vault, leader, host.still_alive)
+            vault.release()  # the export for MLflow needs the room
             manifest = writer.manifest
             folder.write(HISTORY_TABLE, history_csv(writer.history()))
             leader.finish(result_of(folder, manifest, manifest.status, manifest.reason))
@@ -127,34 +126,6 @@ def _question_metric(plan: Plan, replica: Replica, event: Event) -> None:
             metric,
             suggestion(metric, event.metrics),
         )
-
-
-def _take_initial_weights(job: Job, replica: Replica, at_start: bool | None) -> None:
-    origin, group = job.plan.config.origin, replica.group
-    if not (origin and group.broadcast(at_start)):
-        return
-    weights = None
-    if group.rank == 0:
-        with starting_point(origin.run) as (_, path):
-            weights = read_snapshot(path, parts=("model",)).weights
-    weights = group.broadcast_weights(weights)
-    left_out = misfits(replica.model, weights)
-    listed = "".join(f"\n  {name}: {why}" for name, why in left_out.items())
-    if origin.strict:
-        try:
-            load_model(replica.model, weights)  # a module may adapt what looks like a misfit
-        except InputError as error:
-            raise InputError(
-                f"init_from: the task's model does not fit the stored weights:{listed or error}\n"
-                f"To take those that fit, set init_from: {{run: {origin.run}, strict: false}}."
-            ) from None
-    elif replica.model.state_dict().keys() <= left_out.keys():
-        raise InputError(f"init_from: no stored tensor fits the task's model:{listed}")
-    else:
-        if left_out and group.rank == 0:
-            logger.warning("init_from: took every tensor but these:%s", listed)
-        load_model(replica.model, weights, without=left_out)
-    replica.state.optimizers.follow_new_weights()
 
 
 def _own_datasets(job: Job) -> Mapping[str, Dataset]:

@@ -72,14 +72,8 @@ class Leader:
     def record(self, command: Command, outcome: object, seconds: float) -> None:
         self._announce(self._coordinator.record(command, outcome, seconds))
 
-    def hold(self, key: int, weights: Weights | None) -> bool:
-        if weights:
-            progress = self._coordinator.state.progress
-            self._writer.hold(key, Snapshot(weights, progress, self._config, self._assets))
-        return weights is not None
-
-    def weights(self, key: int) -> Weights:
-        return self._writer.weights(key)
+    def snapshot_of(self, weights: Weights) -> Snapshot:
+        return Snapshot(weights, self._coordinator.state.progress, self._config, self._assets)
 
     def commit(self, command: Commit) -> None:
         path = self._writer.commit(

@@ -15,9 +15,12 @@ from distsess.control.commands import (
 )
 from distsess.engine.replica import Replica
 from distsess.worker.leader import Leader
+from distsess.worker.vault import Vault
 
 
-def run(replica: Replica, leader: Leader | None, still_alive: Callable[[], None]) -> None:
+def run(
+    replica: Replica, vault: Vault, leader: Leader | None, still_alive: Callable[[], None]
+) -> None:
     """`leader` is None on every rank but 0."""
     group = replica.group
     while True:
@@ -36,10 +39,9 @@ def run(replica: Replica, leader: Leader | None, still_alive: Callable[[], None]
                 replica.omit(command)
             case Capture(key):
                 replica.agreement.check()
-                outcome = leader and leader.hold(key, replica.state.capture())
+                outcome = leader and vault.capture(key, leader.snapshot_of)
             case Restore(key, amended):
-                weights = group.broadcast_weights(leader.weights(key) if leader else None)
-                replica.restore(weights, amended)
+                vault.restore(key, amended)
             case Commit() if leader:
                 leader.commit(command)
             case Finish():

@@ -8,14 +8,17 @@ from pathlib import Path
 from distsess.control.events import Event, Finished
 from distsess.redaction import redact
 from distsess.store.folder import Folder
+from distsess.store.manifest import Manifest
 from distsess.store.record import RunRecord
 from distsess.store.tracking_note import TrackingNote, is_copy, read_tracking, write_tracking
 from distsess.tracking.mirror import BRIEF_WAIT, LONGEST_WAIT, Mirror
 from distsess.worker.job import Job
 
 
-def open_mirror(job: Job, folder: Folder, run_id: str, history: Sequence[Event]) -> Mirror | None:
-    config, folder = job.plan.config, folder.hasty
+def open_mirror(
+    job: Job, folder: Folder, manifest: Manifest, history: Sequence[Event]
+) -> Mirror | None:
+    config, folder, run_id = job.plan.config, folder.hasty, manifest.run_id
     if not (config.tracking.enabled and config.tracking.uri):
         return None
     uri = redact(config.tracking.uri)
@@ -34,6 +37,8 @@ def open_mirror(job: Job, folder: Folder, run_id: str, history: Sequence[Event])
         write_attachments(config.run_dir, job.task, scratch)
 
     recorded = config.recorded()
+    if manifest.attributes:
+        recorded["task"] = (recorded["task"] or {}) | manifest.attributes
     return Mirror(config.tracking.uri, run_id, senders, recorded, history, remember, attach)
 
 
@@ -45,7 +50,7 @@ def catch_up(job: Job, record: RunRecord) -> None:
     note = read_tracking(record.folder, record.run_id)
     if note and note.complete and note.uri == redact(job.plan.config.tracking.uri or ""):
         return
-    if mirror := open_mirror(job, record.folder, record.run_id, record.history()):
+    if mirror := open_mirror(job, record.folder, record.manifest, record.history()):
         at, result = record.manifest.state.progress, record.result
         mirror(Finished(at.epoch, at.update, result.spent, result.learning_rate, result))
         if result.state == "finished":

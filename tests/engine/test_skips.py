@@ -79,7 +79,7 @@ def plain_loop(task):
 
 def current_weights(run_dir):
     (file,) = read_run(str(run_dir)).manifest.snapshots["current"].files
-    return read_snapshot(run_dir / file.name).weights
+    return read_snapshot(run_dir / file).weights
 
 
 def skips(result):

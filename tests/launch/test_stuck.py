@@ -194,14 +194,14 @@ def test_sigterm_waits_for_a_slow_save_and_for_a_step_like_earlier_ones(tmp_path
         def measure(self, model, batch):
             self.steps += 1
             if self.steps == 2:
-                monkeypatch.setattr(writer, "write_snapshot", slow_write)
+                monkeypatch.setattr(writer, "write_pieces", slow_write)
                 terminate()
             time.sleep(0.6)
             return super().measure(model, batch)
 
-    def slow_write(*arguments, write=writer.write_snapshot, **options):
+    def slow_write(*arguments, write=writer.write_pieces, **options):
         time.sleep(2.5)
-        write(*arguments, **options)
+        return write(*arguments, **options)
 
     monkeypatch.setattr(interrupts, "GRACE_SECONDS", 0.1)
     monkeypatch.setattr(watchdog, "_BETWEEN_SAVES", 0.1)

@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import h5py
 import pytest
 
 import distsess as ds
@@ -23,6 +24,14 @@ def flip(path):
     path.write_bytes(data)
 
 
+def flip_a_weight(path):
+    with h5py.File(path) as file:
+        at = file["model/0.weight"].id.get_offset()
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
 def remove(path):
     path.unlink()
 
@@ -41,14 +50,15 @@ def commits(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", [truncate, flip, remove])
-@pytest.mark.parametrize("part", ["manifest", "snapshot", "history"])
+@pytest.mark.parametrize("part", ["manifest", "snapshot", "index", "history"])
 def test_a_damaged_commit_falls_back_and_names_the_file(tmp_path, runs, damage, part, capsys):
     run = shutil.copytree(runs[0], tmp_path / "run")
     stamp, newest = commits(run)[0]
     name = {
         "manifest": stamp.manifest,
-        "snapshot": newest.snapshots["current"].files[0].name,
-        "history": newest.history[0].name,
+        "snapshot": newest.snapshots["current"].files[0],
+        "index": newest.snapshots["current"].index.name,
+        "history": newest.history[-1].name,
     }[part]
     damage(run / name)
     assert essence(train(run, stop={"max_epochs": 3}, **STEADY)) == essence(runs[1])
@@ -72,7 +82,7 @@ NEVER_BETTER = {"validation": {"min_improvement": 9, "patience": None}}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", [flip, remove])
+@pytest.mark.parametrize("damage", [flip_a_weight, remove])
 @pytest.mark.parametrize("epochs", [2, 3])
 def test_a_lost_candidate_does_not_block_a_resume(tmp_path, damage, epochs, capsys):
     first = train(tmp_path, stop={"max_epochs": 2}, **NEVER_BETTER)
@@ -100,8 +110,9 @@ def test_nor_does_any_other_file_but_the_current_state(tmp_path, lost, capsys):
     with pytest.raises(KeyError):
         train(tmp_path, callbacks=[crash], **changes)
     ((_, manifest),) = commits(tmp_path)
-    for file in manifest.history if lost == "history" else manifest.files_of([lost]):
-        remove(tmp_path / file.name)
+    history = [file.name for file in manifest.history]
+    for name in history if lost == "history" else manifest.snapshots[lost].files:
+        remove(tmp_path / name)
     result = train(tmp_path, **changes)
     assert "is lost" in capsys.readouterr().err
     assert result.weights_sha256 == train(tmp_path / "unbroken", **changes).weights_sha256
@@ -117,8 +128,8 @@ def test_it_never_falls_back_to_before_the_first_update(tmp_path):
 
 def test_a_damaged_candidate_is_never_loaded(tmp_path, runs):
     run = shutil.copytree(runs[0], tmp_path / "run")
-    for path in (run / "snapshots").iterdir():
-        flip(path)
+    for path in (run / "snapshots").glob("*.h5"):
+        flip_a_weight(path)
     with pytest.raises(ds.RunError, match="is damaged"):
         ds.load(run, Toy())
 
@@ -159,7 +170,7 @@ def test_retention_keeps_distinct_states_and_always_the_candidate(tmp_path, keep
     kept = commits(tmp_path)
     assert [manifest.state.current for _, manifest in kept] == [33, 32, 31][:keep]
     assert result.candidate.epoch == 1 and ds.load(tmp_path, Toy())
-    named = {file.name for _, manifest in kept for file in manifest.files} | {"snapshots/mine.h5"}
+    named = {name for _, manifest in kept for name in manifest.names} | {"snapshots/mine.h5"}
     folder = Folder(str(tmp_path))
     assert {*folder.names("snapshots"), *folder.names("history")} == named
 
@@ -167,7 +178,7 @@ def test_retention_keeps_distinct_states_and_always_the_candidate(tmp_path, keep
 def test_a_damaged_commit_does_not_count_as_kept(tmp_path):
     changes = {"checkpoint": {"every": "2 updates", "keep": 3}}
     train(tmp_path, Toy(validation=0), stop={"max_updates": 6}, **changes)
-    flip(tmp_path / commits(tmp_path)[0][1].snapshots["current"].files[0].name)
+    flip(tmp_path / commits(tmp_path)[0][1].snapshots["current"].files[0])
     train(tmp_path, Toy(validation=0), stop={"max_updates": 5}, **changes)
     assert [manifest.state.current for _, manifest in commits(tmp_path)] == [5, 4, 2]
 

@@ -8,7 +8,8 @@ import torch
 
 import distsess as ds
 from distsess.control.timeline import Progress
-from distsess.engine.weights import Capturer, unpacked
+from distsess.engine.memory import Block
+from distsess.engine.weights import captured, unpacked
 from distsess.store import manifest
 from distsess.store.record import read_run
 from distsess.store.snapshot import Snapshot, read_snapshot, write_snapshot
@@ -28,7 +29,7 @@ def test_any_state_comes_back_exactly(tmp_path):
         "eight": torch.ones(2).to(torch.float8_e4m3fn),
         "extra": {3: (None, 2**100, "x\0y"), "$array": [torch.tensor(1j)]},
     }
-    weights = Capturer().capture({"model": state})
+    weights = captured("model", state)
     write_snapshot(tmp_path / "s", Snapshot(weights, Progress(), {}, {"é": 1}))
     snapshot = read_snapshot(tmp_path / "s", parts=("model",))
     assert repr(unpacked(snapshot.weights, "model")) == repr(state)
@@ -38,10 +39,11 @@ def test_any_state_comes_back_exactly(tmp_path):
 
 
 def test_a_copy_takes_the_memory_of_the_last_only_once_nothing_shares_that():
-    capturer = Capturer()
+    block = Block()
 
     def copy_of(value):
-        return unpacked(capturer.capture({"model": torch.full((4, 5), value)}), "model")
+        weights = captured("model", torch.full((4, 5), value), lambda _, size: block.lend(size))
+        return unpacked(weights, "model")
 
     first = copy_of(1.0)
     address, row = first.data_ptr(), first[2]
