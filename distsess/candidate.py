@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from distsess.feed.seeding import borrowed_generators
 from distsess.redaction import HIDDEN, is_secret
 from distsess.store.record import read_candidate
 from distsess.store.snapshot import Snapshot
-from distsess.tasks.language_model.text_task import TextTask
+from distsess.tasks.protocols import ReadsForPrediction
 from distsess.tasks.registry import BUILT_IN, build_task
 
 
@@ -81,10 +81,14 @@ class LoadedRun:
         return Evaluation(len(dataset), metrics, counts)
 
     def predict(self, data: str) -> Iterator[dict[str, Any]]:
-        read = self.task.read_every_line if isinstance(self.task, TextTask) else self.task.read
-        for batch in self._read(checked_dataset(read(data), data)):
+        task = self.task
+        read = task.read_for_prediction if isinstance(task, ReadsForPrediction) else task.read
+        yield from self.outputs(checked_dataset(read(data), data))
+
+    def outputs(self, dataset: Dataset, autocast: bool = True) -> Iterator[dict[str, Any]]:
+        for batch in self._read(dataset):
             for part, inputs in batch.mine.items():
-                with torch.no_grad(), self._measurer.autocast():
+                with torch.no_grad(), self._measurer.autocast() if autocast else nullcontext():
                     outputs = self.task.predict(self.model, self._measurer.placed(inputs))
                 yield _one_each(outputs, len(batch.offsets[part]))
 

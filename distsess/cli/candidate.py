@@ -1,6 +1,7 @@
 """The commands that use a run's candidate: `evaluate`, `sample`, `export` and `predict`."""
 
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -56,15 +57,18 @@ def sample(
     import torch
 
     from distsess.candidate import open_candidate
-    from distsess.tasks.language_model.text_task import TextTask
+    from distsess.tasks.protocols import ContinuesText
 
     loaded = open_candidate(run, task)
-    if not isinstance(loaded.task, TextTask):
+    if not isinstance(loaded.task, ContinuesText):
         kind = type(loaded.task).__name__
-        raise InputError(f"{run}: sample needs a language_model or causal_lm run, not {kind}")
+        raise InputError(
+            f"{run}: sample needs a language_model or causal_lm run, not {kind}, "
+            "which has no continue_text method"
+        )
     torch.manual_seed(seed)
     for _ in range(count):
-        print(loaded.task.sample(loaded.model, prefix, temperature, max_length), flush=True)
+        print(loaded.task.continue_text(loaded.model, prefix, temperature, max_length), flush=True)
 
 
 def export(
@@ -82,6 +86,7 @@ def export(
 
     if is_remote(out):
         raise InputError(f"{out}: export to a local folder, then copy it")
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     with results_only():
         export_run(run, Path(out), format, task)
     print(out)

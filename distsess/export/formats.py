@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from distsess.candidate import LoadedRun, open_candidate
 from distsess.engine.task import Task
 from distsess.errors import InputError
-from distsess.export.mlflow_model import write_mlflow_model
+from distsess.export.mlflow_model import draft_mlflow_model
 from distsess.files import written_whole
-from distsess.tasks.causal_lm import CausalLM
+from distsess.tasks.protocols import ExportsHuggingFace
 
 
 def export_run(run: str, out: Path, format: str, task: Task | str | None = None) -> None:
@@ -51,14 +51,24 @@ def _write_safetensors(loaded: LoadedRun, folder: Path) -> None:
     shutil.copymode(folder / "config.yaml", folder / "model.safetensors")  # it is made owner-only
 
 
+def _write_mlflow(loaded: LoadedRun, folder: Path) -> None:
+    from distsess.tracking.mlflow_model import complete_model  # seconds that no other format needs
+
+    draft_mlflow_model(loaded, folder)
+    complete_model(folder)
+
+
 def _write_huggingface(loaded: LoadedRun, folder: Path) -> None:
-    if not isinstance(loaded.task, CausalLM):
-        raise InputError("--format huggingface: needs a run of the causal_lm task")
-    loaded.task.export(loaded.model, folder)
+    if not isinstance(loaded.task, ExportsHuggingFace):
+        raise InputError(
+            "--format huggingface: needs a run of the causal_lm task, "
+            "or of one with an export_huggingface method"
+        )
+    loaded.task.export_huggingface(loaded.model, folder)
 
 
 _WRITERS: dict[str, Callable[[LoadedRun, Path], None]] = {
     "safetensors": _write_safetensors,
-    "mlflow": write_mlflow_model,
+    "mlflow": _write_mlflow,
     "huggingface": _write_huggingface,
 }

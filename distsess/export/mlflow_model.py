@@ -1,92 +1,112 @@
-"""The candidate in MLflow's storage format, with no pickle.
+"""The candidate as the draft of an MLflow model, with no pickle and no import of MLflow."""
 
-The format is four small text files. Writing them here spares the end of each run the seconds that
-importing MLflow takes.
-"""
-
+import inspect
 import json
-import platform
 import shutil
-from dataclasses import dataclass
-from importlib.metadata import version
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import yaml
-
-from distsess.candidate import LoadedRun
+from distsess.candidate import LoadedRun, open_candidate
+from distsess.engine.task import Task
 from distsess.engine.weights import captured
+from distsess.errors import InputError
 from distsess.export import program_loader, pyfunc
-from distsess.export.program import write_program
-from distsess.export.signature import Spec, column_specs, tensor_specs
+from distsess.export.program import Tensors, common_shapes, write_program
 from distsess.redaction import redact_tree
 from distsess.store.snapshot import Snapshot, write_snapshot
+from distsess.tasks.protocols import Columns, ServesColumns
 from distsess.tasks.registry import describe_built_in
+from distsess.tracking.names import MODEL_DRAFT
+
+Spec = dict[str, Any]
+"""An entry of an MLflow signature."""
+_SCALARS = {bool: "boolean", int: "long", float: "double", str: "string"}
 
 
 @dataclass(frozen=True)
-class _Flavor:
+class _Draft:
     loading: dict[str, str]
     packages: list[str]
     inputs: list[Spec]
     outputs: list[Spec]
 
 
-def write_mlflow_model(loaded: LoadedRun, folder: Path) -> None:
-    built_in = describe_built_in(loaded.task)
-    flavor = _built_in(loaded, built_in, folder) if built_in else _traced(loaded, folder)
-    python = platform.python_version()
-    # An index has no release with a local suffix such as +cpu.
-    pins = [f"{name}=={version(name).partition('+')[0]}" for name in ["mlflow", *flavor.packages]]
-    (folder / "requirements.txt").write_text("".join(f"{pin}\n" for pin in pins))
-    environments = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
-    function = {**flavor.loading, "env": environments, "python_version": python}
-    documents: dict[str, Any] = {
-        "MLmodel": {
-            "flavors": {"python_function": function},
-            "mlflow_version": version("mlflow"),
-            "signature": {
-                "inputs": json.dumps(flavor.inputs),
-                "outputs": json.dumps(flavor.outputs),
-            },
-        },
-        "python_env.yaml": {
-            "python": python,
-            "build_dependencies": ["pip"],
-            "dependencies": ["-r requirements.txt"],
-        },
-        "conda.yaml": {
-            "channels": ["conda-forge"],
-            "dependencies": [f"python={python}", "pip", {"pip": pins}],
-        },
-    }
-    for name, document in documents.items():
-        (folder / name).write_text(yaml.safe_dump(document))
+def draft_attachment(run_dir: str, task: Task, folder: Path) -> None:
+    """What a finished run adds to its MLflow artifacts."""
+    (folder / "model").mkdir()
+    draft_mlflow_model(open_candidate(run_dir, task, device="cpu"), folder / "model")
 
 
-def _built_in(loaded: LoadedRun, task: dict[str, Any], folder: Path) -> _Flavor:
+def draft_mlflow_model(loaded: LoadedRun, folder: Path) -> None:
+    """Writes all but MLflow's own files, which `complete_model` makes from the draft."""
+    task = describe_built_in(loaded.task) or _describe_own(loaded)
+    draft = _rebuilt(loaded, task, folder) if task else _traced(loaded, folder)
+    (folder / MODEL_DRAFT).write_text(json.dumps(asdict(draft)))
+
+
+def _describe_own(loaded: LoadedRun) -> dict[str, Any] | None:
+    """How to build a user's task again, if it asks to serve columns. Inheriting is not asking."""
+    task, kind, named = loaded.task, type(loaded.task), loaded.config.task
+    if not isinstance(task, ServesColumns):
+        return None
+    if task.serving_dataset.__module__.startswith("distsess."):
+        return None
+    importable = kind.__module__ != "__main__" and kind.__qualname__.isidentifier()
+    if not importable or (named is None and inspect.signature(kind).parameters):
+        raise InputError(
+            f"{kind.__name__} serves columns, so its MLflow model must build it again. Define it "
+            "in a module, and if it takes arguments, name it and them in the configuration."
+        )
+    return {**(named.arguments if named else {}), "name": f"{kind.__module__}:{kind.__name__}"}
+
+
+def _rebuilt(loaded: LoadedRun, task: dict[str, Any], folder: Path) -> _Draft:
     """The task itself, rebuilt from a snapshot that holds no optimiser state."""
     config = loaded.config.recorded() | {"task": redact_tree(task)}
     weights = captured("model", loaded.model.state_dict())
     snapshot = Snapshot(weights, loaded.progress, config, loaded.task.assets)
     write_snapshot(folder / "model.h5", snapshot)
-    model = pyfunc.FrameModel(loaded)
-    return _Flavor(
+    example = cast(ServesColumns, loaded.task).serving_example()
+    # By default any: MLflow refuses whole numbers for a "double", and numbers for a "string".
+    types = getattr(loaded.task, "serving_types", {})
+    return _Draft(
         {"loader_module": pyfunc.__name__, "data": "model.h5"},
         # Not distsess itself: an installer would fetch whatever has that name on a public index.
-        ["torch", *(["transformers"] if task["name"] == "causal_lm" else [])],
-        model.frames.inputs(),
-        column_specs(model.outputs(model.frames.example())),
+        ["torch", *getattr(loaded.task, "serving_packages", [])],
+        [{"name": name, "type": types.get(name, "any")} for name in example],
+        _column_specs(pyfunc.FrameModel(loaded).outputs(example)),
     )
 
 
-def _traced(loaded: LoadedRun, folder: Path) -> _Flavor:
+def _traced(loaded: LoadedRun, folder: Path) -> _Draft:
     inputs, outputs = write_program(loaded, folder / "model.pt2")
     (folder / "code").mkdir()
     shutil.copyfile(program_loader.__file__, folder / "code" / "distsess_program.py")
-    return _Flavor(
+    return _Draft(
         {"loader_module": "distsess_program", "data": "model.pt2", "code": "code"},
         ["torch"],
-        tensor_specs(inputs),
-        tensor_specs(outputs, named=outputs[0].keys() != {"output"}),
+        _tensor_specs(inputs),
+        _tensor_specs(outputs, named=outputs[0].keys() != {"output"}),
     )
+
+
+def _column_specs(columns: Columns) -> list[Spec]:
+    return [{"name": name, **_type_of(values[0])} for name, values in columns.items()]
+
+
+def _type_of(value: Any) -> Spec:
+    if isinstance(value, list):
+        return {"type": "array", "items": _type_of(value[0] if value else None)}
+    if isinstance(value, dict):
+        return {"type": "map", "values": _type_of(next(iter(value.values()), None))}
+    return {"type": _SCALARS.get(type(value), "any")}
+
+
+def _tensor_specs(examples: list[Tensors], named: bool = True) -> list[Spec]:
+    specs = []
+    for name, shape in common_shapes(examples).items():
+        dtype = str(examples[0][name].dtype).removeprefix("torch.")
+        spec = {"type": "tensor", "tensor-spec": {"dtype": dtype, "shape": shape}}
+        specs.append({"name": name, **spec} if named else spec)
+    return specs

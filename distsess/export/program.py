@@ -18,8 +18,8 @@ from distsess.candidate import LoadedRun
 from distsess.engine.datasets import open_datasets
 from distsess.engine.task import Task
 from distsess.errors import InputError
-from distsess.export.signature import Tensors, common_shapes
 
+Tensors = dict[str, torch.Tensor]
 _PROBES = {3: 4, 2: 1}  # batches of each size; a dimension that differs among them stays free
 
 
@@ -57,6 +57,17 @@ def write_program(loaded: LoadedRun, path: Path) -> tuple[list[Tensors], list[Te
     program.example_inputs = None  # they are the user's data, and would be pickled
     torch.export.save(program, path)
     return inputs, outputs
+
+
+def common_shapes(examples: list[Tensors]) -> dict[str, list[int]]:
+    """With -1 where the examples differ."""
+    return {
+        name: [
+            sizes[0] if len(set(sizes)) == 1 else -1
+            for sizes in zip(*(example[name].shape for example in examples), strict=True)
+        ]
+        for name in examples[0]
+    }
 
 
 def _probes(loaded: LoadedRun) -> list[Any]:

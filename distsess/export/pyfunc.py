@@ -1,14 +1,14 @@
-"""Loads a built-in task's model for MLflow. Exported models name this module, so it cannot move."""
+"""Loads a model that serves columns. Exported models name this module, so it cannot move."""
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, cast
 
 from distsess.candidate import LoadedRun, open_snapshot
-from distsess.export.frames import frames_for
+from distsess.engine.datasets import checked_dataset
+from distsess.errors import InputError
 from distsess.store.snapshot import read_snapshot
+from distsess.tasks.protocols import Columns, ServesColumns
 
 
 class FrameModel:
@@ -16,7 +16,7 @@ class FrameModel:
 
     def __init__(self, loaded: LoadedRun) -> None:
         self._loaded = loaded
-        self.frames = frames_for(loaded.task)
+        self._task = cast(ServesColumns, loaded.task)
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         import pandas
@@ -25,11 +25,13 @@ class FrameModel:
         outputs = self.outputs(columns) if len(model_input) else {}
         return pandas.DataFrame(outputs, index=model_input.index)
 
-    @torch.no_grad()
-    def outputs(self, columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def outputs(self, columns: Columns) -> Columns:
         loaded, outputs = self._loaded, defaultdict[str, list[Any]](list)
-        for batch in loaded.batches(self.frames.dataset(columns)):
-            for name, values in loaded.task.predict(loaded.model, batch).items():
+        dataset = checked_dataset(self._task.serving_dataset(columns), "serving_dataset()")
+        if len(dataset) != (rows := len(next(iter(columns.values()), []))):
+            raise InputError(f"serving_dataset() made {len(dataset)} samples of {rows} rows")
+        for found in loaded.outputs(dataset, autocast=False):
+            for name, values in found.items():
                 outputs[name] += _plain(values)
         return outputs
 
@@ -44,6 +46,6 @@ def _plain(value: Any) -> Any:
 
 
 def _load_pyfunc(path: str) -> FrameModel:
-    # Naming the task lets it import its factory: MLflow's loading runs a model's code by design.
+    # Naming the task imports it, or its factory: MLflow's loading runs a model's code by design.
     snapshot = read_snapshot(Path(path), parts=("model",))
     return FrameModel(open_snapshot(snapshot, snapshot.config["task"]["name"]))

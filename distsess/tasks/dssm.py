@@ -20,6 +20,8 @@ from distsess.formats.formats import read_chunks
 from distsess.formats.matrices import Matrices
 from distsess.formats.source import Reader, Source
 from distsess.formats.survey import Survey, fitted_input
+from distsess.tasks.protocols import Columns
+from distsess.tasks.tabular.columns import EncodedColumns, typical_row
 from distsess.tasks.tabular.layers import Activation, Layer, Layers
 from distsess.tasks.tabular.network import build_network
 from distsess.tasks.tabular.rows import as_tensor
@@ -53,7 +55,7 @@ class Options(Section):
     """Multiplies the cosines before the softmax."""
 
 
-class Batch(NamedTuple):
+class PairBatch(NamedTuple):
     queries: Any
     documents: Any
     """For each query its own document, then its negatives."""
@@ -79,13 +81,13 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.queries)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> PairBatch:
         return self.__getitems__([range(len(self))[index]])
 
-    def __getitems__(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> PairBatch:
         candidates = np.add.outer(indices, self._distances).ravel() % len(self)
         (queries,), (documents,) = self.queries.take(indices), self.documents.take(candidates)
-        return Batch(as_tensor(queries), as_tensor(documents))
+        return PairBatch(as_tensor(queries), as_tensor(documents))
 
 
 class Dssm(Task):
@@ -120,7 +122,13 @@ class Dssm(Task):
         paths = [path] if Path(path).exists() else path.split(",", 1)
         return self._pairs([Source(path=each) for each in paths if each] or [Source(path=path)])
 
-    def collate(self, samples: Batch) -> Batch:
+    def serving_example(self) -> Columns:
+        return typical_row([self._input(side) for side in _SIDES])
+
+    def serving_dataset(self, columns: Columns) -> EncodedColumns:
+        return EncodedColumns(columns, [self._input(side) for side in _SIDES], PairBatch._make)
+
+    def collate(self, samples: PairBatch) -> PairBatch:
         return samples
 
     def model(self) -> torch.nn.Module:
@@ -129,7 +137,7 @@ class Dssm(Task):
             {side: build_network([self._input(side)], layers, activation) for side in _SIDES}
         )
 
-    def measure(self, model: Any, batch: Batch) -> Sums:
+    def measure(self, model: Any, batch: PairBatch) -> Sums:
         cosines = self._compare(model, batch)[0]
         if cosines.shape[1] < 2:
             raise InputError("ranking needs two or more rows")
@@ -144,11 +152,11 @@ class Dssm(Task):
             "ndcg": Sum(torch.log2(rank + 1).reciprocal().sum(), count),
         }
 
-    def predict(self, model: Any, batch: Batch) -> dict[str, Any]:
+    def predict(self, model: Any, batch: PairBatch) -> dict[str, Any]:
         cosines, queries, documents = self._compare(model, batch)
         return {"similarity": cosines[:, 0], "query": queries, "document": documents[:, 0]}
 
-    def _compare(self, model: Any, batch: Batch) -> tuple[torch.Tensor, ...]:
+    def _compare(self, model: Any, batch: PairBatch) -> tuple[torch.Tensor, ...]:
         queries = functional.normalize(model["query"](batch.queries))
         documents = functional.normalize(model["document"](batch.documents))
         documents = documents.unflatten(0, (len(queries), -1))

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,8 @@ from distsess.control.result import Result
 from distsess.errors import RunError
 from distsess.redaction import redact
 from distsess.tracking.mlflow_logs import LogSender
-from distsess.tracking.names import Keys, run_name
+from distsess.tracking.mlflow_model import complete_model, history_entry
+from distsess.tracking.names import MODEL_DRAFT, Keys, run_name
 from distsess.tracking.series import Point, Series
 
 ID_TAG = "distsess.run_id"
@@ -91,6 +91,8 @@ class MlflowRun:
             self.upload(Path(folder))
 
     def upload(self, folder: Path) -> None:
+        for draft in folder.glob(f"*/{MODEL_DRAFT}"):
+            complete_model(draft.parent)
         with self._connected() as remote:
             remote.upload(folder)
 
@@ -229,17 +231,8 @@ class _Remote:
 
         with ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
             list(pool.map(upload_file, filter(Path.is_file, folder.rglob("*"))))
-        if models := [self._entry(path) for path in folder.glob("*/MLmodel")]:
+        if models := [history_entry(path.parent, self.id) for path in folder.glob("*/MLmodel")]:
             self._client.set_tag(self.id, "mlflow.log-model.history", json.dumps(models))
-
-    def _entry(self, model_file: Path) -> dict[str, Any]:
-        """What makes the UI list a model with its run, and show its signature."""
-        return {
-            "run_id": self.id,
-            "artifact_path": model_file.parent.name,
-            "utc_time_created": f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S.%f}",
-            "flavors": yaml.safe_load(model_file.read_text())["flavors"],
-        }
 
     def _time_after(self, seconds: float) -> int:
         """Training time, not the time of sending: MLflow merges a repeat only if that is equal."""

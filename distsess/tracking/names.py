@@ -1,10 +1,12 @@
-"""What runs, metrics and parameters are called."""
+"""What runs, metrics, parameters and files are called."""
 
 import re
 from pathlib import Path
 
 from distsess.files import absolute, is_remote
 
+MODEL_DRAFT = "draft.json"
+"""In a model's folder: how to load it, its packages and its signature."""
 _LONGEST_KEY = 230  # of MLflow's 250 characters; the rest is for a prefix or a number
 
 

@@ -32,9 +32,9 @@ def open_mirror(
         write_tracking(folder, replace(note, mlflow_run_id=mlflow_run_id, complete=complete))
 
     def attach(scratch: Path) -> None:
-        from distsess.export.attachments import write_attachments  # not needed before the end
+        from distsess.export.mlflow_model import draft_attachment  # not needed before the end
 
-        write_attachments(config.run_dir, job.task, scratch)
+        draft_attachment(config.run_dir, job.task, scratch)
 
     recorded = config.recorded()
     if manifest.attributes:

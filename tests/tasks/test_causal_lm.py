@@ -88,7 +88,10 @@ def test_json_lines_give_what_text_gives(tmp_path):
     expected = [[0, *task.tokenizer.encode(line), 0] for line in [*LINES, "the café"]]
     assert task.tokenizer.encode("café") != task.tokenizer.encode("cafe\u0301")
     assert [sample.tokens.tolist() for sample in task.read(path)] == expected
-    assert [sample.tokens.tolist() for sample in task.read_every_line(path)] == [[0, 0], *expected]
+    assert [sample.tokens.tolist() for sample in task.read_for_prediction(path)] == [
+        [0, 0],
+        *expected,
+    ]
 
 
 def test_a_worker_on_another_machine_gets_the_pretrained_weights(tmp_path, monkeypatch):
@@ -105,12 +108,12 @@ def test_samples_stay_within_the_models_positions(tmp_path):
     task, model = prepared(tmp_path)
     ids = task.tokenizer.encode("<end> the cat", return_tensors="pt")
     likeliest = task.tokenizer.decode(model(ids).logits[0, -1].argmax(), skip_special_tokens=True)
-    assert task.sample(model, "the cat", 0, 1) == f"the cat {likeliest}".strip()
-    texts = {task.sample(model, "the " * 13, 1.0, 100) for _ in range(5)}
+    assert task.continue_text(model, "the cat", 0, 1) == f"the cat {likeliest}".strip()
+    texts = {task.continue_text(model, "the " * 13, 1.0, 100) for _ in range(5)}
     assert len(texts) > 1
     assert max(len(text.split()) for text in texts) == POSITIONS - 1
     with pytest.raises(InputError, match=r"--prefix: .*16 positions"):
-        task.sample(model, "the " * 15, 1.0, 100)
+        task.continue_text(model, "the " * 15, 1.0, 100)
 
 
 def test_unusable_models_are_explained(tmp_path):
@@ -161,7 +164,7 @@ def test_a_run_loads_and_exports_after_its_model_and_text_are_gone(tmp_path, mon
     monkeypatch.setenv("DISTSESS_CACHE", str(tmp_path / "elsewhere"))
 
     loaded = open_candidate(config.run_dir)
-    loaded.task.export(loaded.model, tmp_path / "exported")
+    loaded.task.export_huggingface(loaded.model, tmp_path / "exported")
     _, after, _ = library_losses(tmp_path / "exported", POSITIONS)
     assert result.test["loss"] == pytest.approx(after.sum().item() / sum(counts))
     assert after.sum() < 0.9 * before.sum()

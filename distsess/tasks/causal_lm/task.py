@@ -30,6 +30,7 @@ class Options(TextOptions):
 
 class CausalLM(TextTask):
     options: Options
+    serving_packages = ("transformers",)
     _description = FromAsset("description", Description)
 
     def __init__(self, **arguments: Any) -> None:
@@ -93,7 +94,7 @@ class CausalLM(TextTask):
             "token_log_probabilities": [text.tolist() for text in by_token],
         }
 
-    def sample(self, model: Any, prefix: str, temperature: float, max_length: int) -> str:
+    def continue_text(self, model: Any, prefix: str, temperature: float, max_length: int) -> str:
         ids = torch.tensor(self.encode([prefix]), device=model.device)[:, :-1]
         positions = self._description.positions
         if (room := positions - ids.shape[1]) < 1:
@@ -110,7 +111,7 @@ class CausalLM(TextTask):
         )
         return str(self.tokenizer.decode(drawn, skip_special_tokens=True))
 
-    def export(self, model: Any, folder: Path) -> None:
+    def export_huggingface(self, model: Any, folder: Path) -> None:
         """Writes what `from_pretrained` loads, for the model and for its tokenizer."""
         folder.mkdir(parents=True, exist_ok=True)
         self._description.write(folder)

@@ -104,7 +104,9 @@ class LanguageModel(TextTask):
         }
 
     @torch.no_grad()
-    def sample(self, model: Network, prefix: str, temperature: float, max_length: int) -> str:
+    def continue_text(
+        self, model: Network, prefix: str, temperature: float, max_length: int
+    ) -> str:
         vocabulary = self.vocabulary
         barred = torch.from_numpy(~self._scored())
         barred[vocabulary.ids[START]] = True

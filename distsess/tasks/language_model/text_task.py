@@ -4,8 +4,9 @@ import math
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
+import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
 
 from distsess.config.sections import NonNegative, Positive, Section
@@ -15,7 +16,8 @@ from distsess.errors import InputError
 from distsess.formats.lines import Encoding
 from distsess.formats.source import MAX_NAME
 from distsess.formats.text_cache import Sequences, cached_sequences
-from distsess.formats.text_mixture import Corpus, Mixture
+from distsess.formats.text_mixture import Corpus, Mixture, Sample
+from distsess.tasks.protocols import Columns
 
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 500_000
 
@@ -55,6 +57,7 @@ class TextOptions(Section):
 
 class TextTask(Task):
     options: TextOptions
+    serving_types: ClassVar = {"text": "string"}
 
     @abstractmethod
     def texts(self, path: str) -> Iterator[str]:
@@ -71,10 +74,6 @@ class TextTask(Task):
     @abstractmethod
     def cache_key(self, path: str) -> Any:
         """Whatever those three depend on beside the file's content and encoding, as JSON."""
-
-    @abstractmethod
-    def sample(self, model: Any, prefix: str, temperature: float, max_length: int) -> str:
-        """A text that goes on from `prefix`, drawn with torch's generator."""
 
     def files(self) -> list[str]:
         others = [self.options.validation, self.options.test]
@@ -98,9 +97,16 @@ class TextTask(Task):
     def read(self, path: str) -> Mixture:
         return Mixture([Corpus(self._open(path))])
 
-    def read_every_line(self, path: str) -> Mixture:
+    def read_for_prediction(self, path: str) -> Mixture:
         """A blank line is the empty text, so that predictions line up with the file."""
         return Mixture([Corpus(self._open(path, keep_blank=True))])
+
+    def serving_example(self) -> Columns:
+        return {"text": ["a"]}
+
+    def serving_dataset(self, columns: Columns) -> list[Sample]:
+        texts = [text.strip() if isinstance(text, str) else "" for text in columns["text"]]
+        return [Sample(np.array(ids), 1.0) for ids in self.encode(texts)]
 
     def lengths(self, dataset: Mixture, indices: Sequence[int]) -> list[int]:
         return [len(sample.tokens) - 1 for sample in dataset.__getitems__(indices)]

@@ -20,7 +20,7 @@ class Steps(NamedTuple):
     lengths: Tensor
 
 
-class Batch(NamedTuple):
+class TableBatch(NamedTuple):
     inputs: list[Tensor | Steps]
     targets: list[Any]
     unscorable: str
@@ -39,13 +39,13 @@ class Rows:
     def __len__(self) -> int:
         return len(self.matrices)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> TableBatch:
         return self.__getitems__([range(len(self))[index]])
 
-    def __getitems__(self, indices: Sequence[int]) -> Batch:
+    def __getitems__(self, indices: Sequence[int]) -> TableBatch:
         tensors = [as_tensor(stream) for stream in self.matrices.take(indices)]
         targets, inputs = tensors[: self.targets], tensors[self.targets :]
-        return Batch(inputs, targets, self.unscorable, self.unknown_as_zero)
+        return TableBatch(inputs, targets, self.unscorable, self.unknown_as_zero)
 
 
 def as_tensor(stream: Stream) -> Tensor | Steps:

@@ -17,12 +17,14 @@ from distsess.formats.matrices import Matrices
 from distsess.formats.source import Reader, Source
 from distsess.formats.streams import Chunk
 from distsess.tasks.assets import FromAsset
+from distsess.tasks.protocols import Columns
 from distsess.tasks.registry import import_object
+from distsess.tasks.tabular.columns import EncodedColumns, typical_row
 from distsess.tasks.tabular.defaults import default_layers, default_settings
 from distsess.tasks.tabular.layers import Layer, parse_sizes
 from distsess.tasks.tabular.network import build_network
 from distsess.tasks.tabular.options import Options
-from distsess.tasks.tabular.rows import Batch, Rows
+from distsess.tasks.tabular.rows import Rows, TableBatch
 from distsess.tasks.tabular.schema import Schema, fit_schema
 from distsess.tasks.tabular.targets import Classes
 
@@ -83,7 +85,14 @@ class Tabular(Task):
         except InputError as error:  # the inputs are at fault, and not only the targets
             raise InputError(_for_given_file(error)) from None
 
-    def collate(self, samples: Batch) -> Batch:
+    def serving_example(self) -> Columns:
+        return typical_row([each for _, each in self.schema.inputs])
+
+    def serving_dataset(self, columns: Columns) -> EncodedColumns:
+        inputs = [each for _, each in self.schema.inputs]
+        return EncodedColumns(columns, inputs, lambda tensors: TableBatch(tensors, [], ""))
+
+    def collate(self, samples: TableBatch) -> TableBatch:
         return samples
 
     def model(self) -> torch.nn.Module:
@@ -103,7 +112,7 @@ class Tabular(Task):
         layers = [*layers, Layer(size=outputs, activation="none")]
         return build_network(list(inputs.values()), layers, self.options.activation)
 
-    def measure(self, model: Any, batch: Batch) -> Sums:
+    def measure(self, model: Any, batch: TableBatch) -> Sums:
         if batch.unscorable:
             raise InputError(batch.unscorable)
         targets = self.schema.targets
@@ -127,11 +136,11 @@ class Tabular(Task):
             means["loss"] = sum(each.mean for each in losses.values())
         return means
 
-    def predict(self, model: Any, batch: Batch) -> dict[str, Any]:
+    def predict(self, model: Any, batch: TableBatch) -> dict[str, Any]:
         pairs = zip(self.schema.targets, self._outputs(model, batch), strict=True)
         return {name: values for t, output in pairs for name, values in t.predict(output).items()}
 
-    def _outputs(self, model: Any, batch: Batch) -> Sequence[Tensor]:
+    def _outputs(self, model: Any, batch: TableBatch) -> Sequence[Tensor]:
         output, widths = model(*batch.inputs), [target.width for target in self.schema.targets]
         if not isinstance(output, Tensor) or output.shape[1:] != (sum(widths),):
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__

@@ -68,7 +68,7 @@ def test_a_blank_line_is_predicted_as_the_empty_sentence_and_not_counted(tmp_pat
     task, model = prepared(write(tmp_path / "a.txt", ["a"]))
     unigram(task, model, {"a": 0.75, "</s>": 0.25})
     path = write(tmp_path / "nbest.txt", ["", "a a", " "])
-    scores = task.predict(model, whole(task, task.read_every_line(path)))["log_probability"]
+    scores = task.predict(model, whole(task, task.read_for_prediction(path)))["log_probability"]
     assert scores == pytest.approx([math.log(p) for p in (0.25, 0.75**2 * 0.25, 0.25)])
     loss = measured(task, model, task.read(path))
     assert (loss.total.item(), loss.count) == (pytest.approx(-scores[1]), 3)
@@ -83,11 +83,11 @@ def test_samples_follow_the_model_and_the_temperature(tmp_path):
     task, model = prepared(write(tmp_path / "a.txt", ["a b"]), exclude_unk=True)
     unigram(task, model, {"a": 0.3, "b": 0.1, "<s>": 0.3, "<unk>": 0.3})
     for temperature, share in [(1, 0.75), (0.5, 0.9), (1e-300, 1), (0, 1)]:
-        first, *words = task.sample(model, "zebra", temperature, 400).split()
+        first, *words = task.continue_text(model, "zebra", temperature, 400).split()
         assert (first, len(words)) == ("zebra", 400)
         assert words.count("a") == 400 - words.count("b") == pytest.approx(400 * share, abs=25)
     unigram(task, model, {"</s>": 1})
-    assert task.sample(model, "<s> a", 1, 400) == "a"
+    assert task.continue_text(model, "<s> a", 1, 400) == "a"
 
 
 @pytest.mark.parametrize(

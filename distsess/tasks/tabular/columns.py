@@ -1,16 +1,65 @@
-"""A column of Python values as the stream that an encoder was fitted on."""
+"""Columns of Python values, as a served model gets them, encoded as the training data was."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from distsess.errors import InputError
-from distsess.formats.encoders import Categories, Encoder, Numbers, Sparse
-from distsess.formats.streams import Stream, first, row_of, sparse_rows, starts_of
+from distsess.formats.encoders import Categories, Encoder, Input, Numbers, Sparse
+from distsess.formats.streams import Chunk, Stream, first, row_of, sparse_rows, starts_of
+from distsess.tasks.protocols import Columns
+from distsess.tasks.tabular.rows import as_tensor
 
 
-def stream_of(name: str, cells: list[Any], encoder: Encoder, sequence: bool) -> Stream:
+class EncodedColumns:
+    """A data set whose batch is `as_batch` of a tensor for each input."""
+
+    def __init__(
+        self, columns: Columns, inputs: Sequence[Input], as_batch: Callable[[list[Any]], Any]
+    ) -> None:
+        streams = {
+            encoder.name: partial(
+                _stream_of, encoder.name, columns[encoder.name], encoder, each.sequence
+            )
+            for each in inputs
+            for encoder in each.encoders
+        }
+        self._size, self._as_batch = len(next(iter(columns.values()))), as_batch
+        chunk = Chunk("the input", "row", 1 + np.arange(self._size), streams)
+        self._streams = [each.encode(chunk) for each in inputs]
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        return self._as_batch([as_tensor(each.take(np.array(indices))) for each in self._streams])
+
+
+def typical_row(inputs: Sequence[Input]) -> Columns:
+    return {
+        encoder.name: [[_typical(encoder)] if each.sequence else _typical(encoder)]
+        for each in inputs
+        for encoder in each.encoders
+    }
+
+
+def _typical(encoder: Encoder) -> Any:
+    match encoder:
+        case Numbers():
+            return encoder.mean
+        case Categories():
+            return encoder.labels[0]
+        case Sparse():
+            return {0: 1.0}
+
+
+def _stream_of(name: str, cells: list[Any], encoder: Encoder, sequence: bool) -> Stream:
     """A cell is a number, label, vector or `{index: value}`, or in a sequence a list of those."""
     starts = None
 
