@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from distsess.control.timeline import Progress
@@ -55,6 +54,8 @@ def write_file(
     `links` names the file, beside this one, of each tensor that is stored already. Arrays smaller
     than `pack_under` share one data set.
     """
+    import h5py  # here, since `status` should not wait for it
+
     starts: dict[Array, int] = {}
     # Through a Python file, a full disk is an OSError, no lock is asked for, and each write
     # releases the GIL, which h5py would otherwise hold against the training thread.
@@ -87,6 +88,8 @@ def write_snapshot(path: Path, snapshot: Snapshot) -> None:
 
 def read_snapshot(path: Path, parts: tuple[str, ...] | None = None) -> Snapshot:
     """From such a file, as every snapshot of format 1 is. With the tensors of `parts`, or all."""
+    import h5py
+
     with path.open("rb") as stream, h5py.File(stream, "r") as file:
         check_version(int(file.attrs["format_version"]), str(path))
         documents = {name: Array(file[name][()], "uint8") for name in DOCUMENTS}
