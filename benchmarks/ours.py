@@ -1,8 +1,8 @@
 """distsess as a contender, through its public interface. Checkpoints are always on."""
 
 import math
-import resource
 import time
+from statistics import median
 from typing import Any
 
 import torch
@@ -123,6 +123,8 @@ class Heavy(ds.Task):
         return w.tiny_rows(100_000) if split == "train" else None
 
     def measure(self, model: Any, batch: Any) -> dict[str, ds.Sum]:
+        for tensor in model.frozen:
+            tensor.data[0] += 1  # or it would be stored only once
         return {"loss": ds.Sum(model[1](model[0](batch[0])).square().sum(), len(batch[0]))}
 
 
@@ -152,6 +154,48 @@ def save(threads: int) -> None:
     _train(Heavy(), watch, 30_000, tracking=tracking, cluster={"threads": threads})
 
 
+class ManySmall(Mlp):
+    def model(self) -> torch.nn.Module:
+        return w.many_small_tensors()
+
+    def measure(self, model: Any, batch: Any) -> dict[str, ds.Sum]:
+        return {"loss": ds.Sum(sum(layer(batch[0]).sum() for layer in model), len(batch[0]))}
+
+
+def save_small() -> None:
+    """From a run's last update until its commit is on the disk."""
+    marks: list[float] = []
+    took = []
+
+    def watch(event: ds.Event) -> None:
+        if isinstance(event, ds.Trained | ds.Committed):
+            marks.append(time.perf_counter())
+
+    for updates in range(1, w.SAVES + 1):
+        _train(ManySmall(3200), watch, updates, optimizer={"name": "sgd"}, tracking=EACH_UPDATE)
+        took.append(marks[-1] - marks[-2])
+    w.report(seconds=median(took))
+
+
+class Deep(Mlp):
+    def __init__(self, width: int) -> None:
+        super().__init__(rows=8 * w.BATCH, validation=w.BATCH)
+        self.width = width
+
+    def model(self) -> torch.nn.Module:
+        return w.deep_mlp(self.width)
+
+
+def memory() -> None:
+    """Adam, seven readings and MLflow, through a roll-back and then a resume."""
+    never_better = {"patience": 0, "min_improvement": 9}
+    _train(Deep(8), lambda _: None, 8, run_dir="imports")
+    before = w.peak_megabytes()
+    for updates in (20, 24):
+        _train(Deep(2048), lambda _: None, updates, validation=never_better)
+    w.report_growth(before)
+
+
 def resume(corpus: str, updates: int) -> None:
     """Run twice in one folder, it resumes. The model is tiny, so that the corpus's share shows."""
     _train(Mlp(rows=32), lambda _: None, 1, run_dir="imports", tracking=EACH_UPDATE)
@@ -165,7 +209,7 @@ def resume(corpus: str, updates: int) -> None:
     tiny = {"model": {"embedding": 8, "hidden": 8}, "vocabulary": {"max_size": 100}}
     task = _language_model(train=corpus) | tiny
     _train(task, watch, updates, batch={"size": 1000}, tracking=EACH_UPDATE)
-    w.report(seconds=first[0], megabytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    w.report(seconds=first[0], megabytes=w.peak_megabytes())
 
 
 def first_update(torch_imported: float) -> None:

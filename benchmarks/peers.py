@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -151,6 +152,26 @@ def blocking_save() -> None:
         held.append(time.perf_counter() - began)
         Path(f"state{number - 1}.pt").unlink(missing_ok=True)
     w.report_saves(held, paused=held)
+
+
+def save_small() -> None:
+    model, took = w.many_small_tensors(), []
+    for _ in range(w.SAVES):
+        began = time.perf_counter()
+        torch.save(model.state_dict(), "state.pt")
+        took.append(time.perf_counter() - began)
+    w.report(seconds=median(took))
+
+
+def memory() -> None:
+    for width in (8, 2048):
+        before, model = w.peak_megabytes(), w.deep_mlp(width)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            model(torch.rand(w.BATCH, 16)).sum().backward()
+            optimizer.step()
+            torch.save([model.state_dict(), optimizer.state_dict()], "state.pt")
+    w.report_growth(before)
 
 
 def matrix_product(threads: int) -> None:

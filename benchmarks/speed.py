@@ -101,6 +101,11 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
                 for which in ("first", "later", "pause")
             ],
         ),
+        "small-tensors": Group(
+            {"ours": ("ours:save_small", {}), "torch.save": ("peers:save_small", {})},
+            [("ours", "torch.save", "seconds")],
+        ),
+        "memory": Group({"ours": ("ours:memory", {}), "plain loop": ("peers:memory", {})}, []),
         "corpus": Group(
             {
                 "tenfold": ("ours:resume", {"corpus": str(tenfold), "updates": 500}),

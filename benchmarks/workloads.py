@@ -1,6 +1,7 @@
 """The models and data that every contender shares, written as a tutorial would write them."""
 
 import json
+import resource
 import time
 from pathlib import Path
 from statistics import mean
@@ -53,6 +54,27 @@ def tiny_mlp(dropout: float = 0.0) -> nn.Module:
 def tiny_rows(count: int, seed: int = 0) -> TensorDataset:
     x = torch.randn(count, 17, generator=torch.Generator().manual_seed(seed))
     return TensorDataset(x[:, :16], x.sum(1, keepdim=True).sin())
+
+
+def many_small_tensors() -> nn.Module:
+    return nn.ModuleList(nn.Linear(16, 16) for _ in range(2500))
+
+
+def deep_mlp(width: int) -> nn.Module:
+    """It has 200 MB at a width of 2048."""
+    middle = (layer for _ in range(12) for layer in (nn.Linear(width, width), nn.ReLU()))
+    return nn.Sequential(nn.Linear(16, width), *middle, nn.Linear(width, 1))
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def report_growth(before: float) -> None:
+    """Of peak memory since `before`, over the bytes of the wide `deep_mlp`."""
+    with torch.device("meta"):
+        size = sum(parameter.nbytes for parameter in deep_mlp(2048).parameters())
+    report(multiple=(peak_megabytes() - before) * 2**20 / size)
 
 
 def report(**figures: float) -> None:
