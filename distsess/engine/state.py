@@ -1,5 +1,6 @@
 """Everything on a rank that training changes, and that a snapshot must therefore hold."""
 
+import cmath
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -142,13 +143,13 @@ class TrainState:
     @torch.no_grad()
     def _not_finite(state: dict[str, Any]) -> list[str]:
         """A buffer may hold an infinite mask, or the bound of a range that has seen nothing."""
-        flags = {}
+        sums, has_nan = {}, {}
         for name, value in state.items():
             if not isinstance(value, Tensor) or is_lazy(value) or value.layout != torch.strided:
                 continue
             if isinstance(value, torch.nn.Parameter) and value.element_size() > 1:
-                wide = torch.promote_types(value.dtype, torch.float32)
-                flags[name] = ~value.sum(dtype=wide).isfinite()
+                sums[name] = value.sum(dtype=torch.promote_types(value.dtype, torch.float32))
             elif value.is_floating_point() or value.is_complex():
-                flags[name] = value.isnan().any()
-        return [name for name, flag in flags.items() if flag]
+                has_nan[name] = value.isnan().any()
+        spoilt = [name for name, total in sums.items() if not cmath.isfinite(total.item())]
+        return spoilt + [name for name, found in has_nan.items() if found]
