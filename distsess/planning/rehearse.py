@@ -43,7 +43,7 @@ class Rehearsal(TypedDict):
 
 def rehearse(config: Config, fresh: bool, amend: bool = False) -> Rehearsal:
     with Console():
-        prepared = prepare(config, None, (), fresh, amend)
+        prepared = prepare(config, None, (), fresh, amend, thorough=True)
         for warning in (*prepared.damage, *prepared.surprises):
             logging.getLogger("distsess").warning("%s", warning)
         if amendment := prepared.amendment:
