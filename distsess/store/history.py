@@ -22,10 +22,13 @@ HISTORY_TABLE = "history.csv"
 RECORDED = (Started, Trained, Validated, RolledBack, Skipped, Amended, EpochEnded, Logged)
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
 def encode_event(event: Event) -> bytes:
     fields = {key: value for key, value in asdict(without_rows(event)).items() if key != "rows"}
-    at = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    return json.dumps({"event": type(event).__name__, "at": at, **fields}).encode() + b"\n"
+    return json.dumps({"event": type(event).__name__, "at": now(), **fields}).encode() + b"\n"
 
 
 def decode_events(data: bytes) -> list[Event]:

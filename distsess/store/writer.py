@@ -5,14 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from typing import Literal, Self
 
 from distsess.control.events import Event
 from distsess.store import SAVING
 from distsess.store.folder import Folder, StorageError
-from distsess.store.history import RECORDED, decode_events, encode_event
+from distsess.store.history import RECORDED, decode_events, encode_event, now
 from distsess.store.journal import Journal, stored
 from distsess.store.lease import Attempt
 from distsess.store.manifest import Manifest, Stamp, StoredSnapshot, encode_manifest
@@ -123,7 +122,7 @@ class Writer:
             manifest,
             snapshots={role: self._snapshots[key][0] for role, key in keys.items()},
             history=self._journal.append(self._folder, stamp.history, news),
-            at=datetime.now(UTC).isoformat(timespec="milliseconds"),
+            at=now(),
         )
         self._attempt.check()
         self._folder.write(stamp.manifest, encode_manifest(manifest))
