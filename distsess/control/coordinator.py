@@ -1,4 +1,7 @@
-"""The run as a pure state machine: ask for the next command, then record its outcome."""
+"""The run as a pure state machine: ask for the next command, then record its outcome.
+
+The coordinator moves the run. Its judge, skipper and reporter each keep their own part of `State`.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,10 +21,9 @@ from distsess.control.commands import (
     Restore,
     Step,
     Train,
-    whole_pass,
 )
 from distsess.control.criterion import Criterion, Statistic
-from distsess.control.events import Anneal, Event, Request, RolledBack, Save, Skipped, Stop
+from distsess.control.events import Anneal, Cause, Event, Request, RolledBack, Save, Skipped, Stop
 from distsess.control.judge import Judge
 from distsess.control.plan import Plan
 from distsess.control.reporter import Reporter, Summarize
@@ -87,10 +89,9 @@ class Coordinator:
             raise RunError(f"At epoch {at.epoch}, update {at.update}, {RUINED}")
         if reason and (untrained := self._skipper.untrained()):
             raise RunError(untrained)
-        if state.candidate and (split := judge.split_to_reread()):
-            return self._on(state.candidate.key, self._evaluate(split))
-        if centre := judge.lost_rows():
-            return self._on(centre.key, self._evaluate(self.plan.config.validation.split))
+        if lacking := judge.lacking():
+            key, again = lacking
+            return self._on(key, self._evaluate(again))
         if judge.needs_centre():
             return self._on(state.current, Capture(state.current))
         if split := judge.split_to_read():
@@ -114,19 +115,19 @@ class Coordinator:
             case Train():
                 events = self._trained(command, outcome, seconds)
             case Diagnose():
-                self.reporter.count_time("step", seconds)
+                self._spend_time("step", seconds)
                 events = self._diagnosed(command, outcome)
             case Omit():
                 events = self._skipped(command, self._skipper.skip_named(command))
             case Evaluate():
-                self.reporter.count_time("validation", seconds)
+                self._spend_time("validation", seconds)
                 events = self._evaluated_more(command, outcome, seconds)
             case Capture(key) if outcome:
                 self._captured.add(key)
                 if self._judge.needs_centre():
                     self._judge.take_centre()
             case Capture():
-                events = self._judge.diverged("some weights are not finite")
+                events = self._diverged("some weights are not finite")
             case Restore(key):
                 self._loaded = key
             case Commit(state):
@@ -134,11 +135,11 @@ class Coordinator:
                 self._ended = state != "running"
                 self._captured = {0, *self.state.snapshots.values()}
         if isinstance(command, Capture | Restore | Commit) and not self._ended:
-            self.reporter.count_time("saving", seconds)
+            self._spend_time("saving", seconds)
         every = self.plan.config.checkpoint.every
         if every and not isinstance(command, Commit):
             self._commit_due |= every.index(before) != every.index(self.state.clock)
-        return self.settle(events)
+        return self._settle(events)
 
     def request(self, request: Request) -> list[Event]:
         state, events = self.state, []
@@ -152,29 +153,42 @@ class Coordinator:
             case Anneal(factor, roll_back):
                 ahead = state.candidate and state.candidate.key != state.current
                 if roll_back and ahead and self._judge.may_roll_back():
-                    events = self._judge.roll_back("callback", factor)
+                    events = self._roll_back("callback", factor)
                 else:
                     self._judge.anneal(factor)
-        return self.settle(events)
+        return self._settle(events)
 
     def interrupt(self, reason: str) -> None:
         self._interruption = reason
 
-    def settle(self, events: list[Event]) -> list[Event]:
+    def _settle(self, events: list[Event]) -> list[Event]:
         """Draws every conclusion that the state now allows."""
         judge = self._judge
         judge.refresh_rate()
         if judge.is_due():
             events = [*events, *judge.verdict()]
             self._commit_due = True
-        events = [*events, *judge.leave_plateau()]
-        if any(isinstance(event, RolledBack) for event in events):
-            self._commit_due, self._halted, self._failure = True, None, None
+        if judge.wants_to_leave_plateau():
+            events = [*events, *self._roll_back("plateau")]
         if finish_reason(self.plan, self.state):
             judge.close_here()
             if self.state.judged == self.state.current:  # until then a verdict may roll back
                 events += self.reporter.summaries(closing=True)
         return events
+
+    def _diverged(self, what: str) -> list[Event]:
+        self._judge.admit_divergence(what)
+        return self._roll_back("divergence")
+
+    def _roll_back(self, cause: Cause, factor: float | None = None) -> list[Event]:
+        state, candidate = self.state, self.state.candidate
+        assert candidate
+        state.current, state.progress = candidate.key, candidate.progress
+        self._judge.rewind(cause, factor)
+        self._skipper.rewind(candidate.peaks)
+        self.reporter.forget_sums()
+        self._commit_due, self._halted, self._failure = True, None, None
+        return [self.reporter.event(RolledBack, cause=cause, to_spent_updates=candidate.key)]
 
     def _on(self, key: int, command: Command) -> Command:
         """`command`, once the replicas hold the weights with this key."""
@@ -205,8 +219,8 @@ class Coordinator:
         if leg.steps:
             self._spend(command.start, samples, updates)
         self._pace(None, updates + bool(leg.halted), seconds)
-        reporter.count_time("data", leg.data_seconds)
-        reporter.count_time("step", seconds - leg.data_seconds)
+        self._spend_time("data", leg.data_seconds)
+        self._spend_time("step", seconds - leg.data_seconds)
         reporter.count_steps(leg.steps)
         self._skipper.watch(command.start, leg.steps)
         if not leg.halted:
@@ -217,7 +231,7 @@ class Coordinator:
         )
         if leg.halted == "non-finite" and not self._judge.obstacle_at(start.updates + 1):
             self._spend(start, size)
-            events = self._judge.diverged("the loss or gradient is not finite")
+            events = self._diverged("the loss or gradient is not finite")
             events += reporter.summaries(closing=False)
             reporter.restart_empty_tallies()
             return events
@@ -235,7 +249,6 @@ class Coordinator:
 
     def _skipped(self, command: Diagnose | Omit, skip: Skip) -> list[Event]:
         self._spend(command.start, command.size)
-        self.state.skipped.append(skip)
         known = isinstance(command, Omit)
         event = self.reporter.event(Skipped, cause=skip.cause, samples=[*skip.samples], known=known)
         events = [event, *self._summaries()]
@@ -250,6 +263,11 @@ class Coordinator:
         state.progress = start.after(samples, updates)
         state.current = self._loaded = state.spent.updates
         self._judge.refresh_rate()
+
+    def _spend_time(self, activity: str, seconds: float) -> None:
+        spent = self.state.spent
+        self.state.spent = replace(spent, seconds=spent.seconds + seconds)
+        self.reporter.count_time(activity, seconds)
 
     def _summaries(self) -> list[Event]:
         ends_epoch = self.plan.training.ends_epoch(self.state.progress)
@@ -269,14 +287,8 @@ class Coordinator:
         if self._evaluate(command.split).batches:
             return []
         batches = self._passes.pop((self._loaded, command.split))
-        if self._judge.split_to_reread():
-            return self._judge.reread(command.split, batches)
-        if self._judge.lost_rows():
-            return self._judge.regain_rows(batches)
-        if self._judge.split_to_read():
-            return self._judge.read(command.split, batches)
-        self.state.test = self.reporter.metrics(whole_pass(batches))
-        return []
+        diverged = self._judge.take_pass(command.split, batches)
+        return self._diverged(diverged) if diverged else []
 
     def _pace(self, split: str | None, batches: int, seconds: float) -> None:
         """Sizes the next leg of training (None) or of a split by the speed of this one."""

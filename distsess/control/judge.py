@@ -1,11 +1,11 @@
-"""Steering: readings, verdicts, promotion, roll-back and annealing."""
+"""Steering: readings, verdicts, promotion and annealing, and when to roll back."""
 
 import math
 from typing import Any
 
 from distsess.control.commands import Step, joined_rows, whole_pass
 from distsess.control.criterion import Criterion
-from distsess.control.events import Cause, Event, RolledBack, Validated
+from distsess.control.events import Cause, Event, Validated
 from distsess.control.plan import Plan
 from distsess.control.reporter import Reporter
 from distsess.control.result import Rollback, Validation
@@ -55,40 +55,54 @@ class Judge:
                     return split
         return self._config.split
 
-    def read(self, split: str, batches: list[Step]) -> list[Event]:
+    def lacking(self) -> tuple[int, str] | None:
+        """Earlier weights that must be evaluated again: their key, and the split."""
+        if self._state.candidate and (split := self._split_to_reread()):
+            return self._state.candidate.key, split
+        centre = self._lost_rows()
+        return (centre.key, self._config.split) if centre else None
+
+    def take_pass(self, split: str, batches: list[Step]) -> str | None:
+        """Takes the evaluation that was wanted first. Returns what has diverged, if anything."""
+        if self._split_to_reread():
+            self._reread(split, batches)
+        elif centre := self._lost_rows():
+            self._centre_rows = joined_rows(batches)
+            centre.has_rows = bool(self._centre_rows)
+        elif self.split_to_read():
+            return self._read(split, batches)
+        else:
+            self._state.test = self._reporter.metrics(whole_pass(batches))
+        return None
+
+    def _read(self, split: str, batches: list[Step]) -> str | None:
         window, criterion, summarize = self._window, self._criterion, self._reporter.metrics
         metrics = summarize(sums := whole_pass(batches))
         at_centre = window.centre if self._state.progress.updates == window.middle else None
         if at_centre:
             at_centre.metrics[split] = metrics
         if split != self._config.split:
-            return []
+            return None
         if not math.isfinite(reading := criterion.reading(metrics)):
             if not sums["loss"].count and not self._state.candidate:
                 raise InputError(
                     f"validation.metric: nothing in the {split} data counts towards the "
                     f"{self._config.metric}. Check its labels, and pass --amend."
                 )
-            return self.diverged(f"the {split} {self._config.metric} is {reading}")
+            return f"the {split} {self._config.metric} is {reading}"
         window.readings.append(reading)
         if at_centre:
             at_centre.batch_values = self._batch_values(batches)
             self._centre_rows = {name: sums[name] for name in batches[0].rows}
             at_centre.has_rows = bool(self._centre_rows)
-        return []
+        return None
 
-    def lost_rows(self) -> Centre | None:
+    def _lost_rows(self) -> Centre | None:
         """The centre, if its rows went with an earlier process. No commit holds them."""
         centre = self._state.window and self._state.window.centre
         return centre if centre and centre.has_rows and not self._centre_rows else None
 
-    def regain_rows(self, batches: list[Step]) -> list[Event]:
-        centre, self._centre_rows = self.lost_rows(), joined_rows(batches)
-        assert centre
-        centre.has_rows = bool(self._centre_rows)
-        return []
-
-    def split_to_reread(self) -> str | None:
+    def _split_to_reread(self) -> str | None:
         """What the candidate must be evaluated on, once an amendment has voided its value."""
         best = self._state.candidate
         if not (best and best.value is None and self._plan.validates):
@@ -96,7 +110,7 @@ class Judge:
         needs_train = self._config.require_train and "train" not in best.metrics
         return "train" if needs_train else self._config.split
 
-    def reread(self, split: str, batches: list[Step]) -> list[Event]:
+    def _reread(self, split: str, batches: list[Step]) -> None:
         best, summarize = self._state.candidate, self._reporter.metrics
         assert best
         best.metrics[split] = summarize(whole_pass(batches))
@@ -107,7 +121,6 @@ class Judge:
                     f"{reading}. Mend the data, and pass --amend."
                 )
             best.value, best.batch_values = reading, self._batch_values(batches)
-        return []
 
     def _batch_values(self, batches: list[Step]) -> list[float]:
         paired = batches if self._config.confidence else []
@@ -144,15 +157,12 @@ class Judge:
             state.misses += 1
         return [self._announce(window.readings, centre, improved, index)]
 
-    def leave_plateau(self) -> list[Event]:
+    def wants_to_leave_plateau(self) -> bool:
         state = self._state
-        if not (state.candidate and out_of_patience(self._plan, state) and self.may_roll_back()):
-            return []
-        state.plateaus.append(state.candidate.key)
-        return self.roll_back("plateau")
+        return bool(state.candidate) and out_of_patience(self._plan, state) and self.may_roll_back()
 
-    def diverged(self, what: str) -> list[Event]:
-        """Rolls back, or fails: bad weights and readings cannot be skipped as an update can."""
+    def admit_divergence(self, what: str) -> None:
+        """Fails unless it can be rolled back: bad weights cannot be skipped as an update can."""
         at = self._state.progress
         if obstacle := self.obstacle_at(at.updates):
             raise RunError(
@@ -160,7 +170,6 @@ class Judge:
                 "lower optimizer.lr or set optimizer.clip_norm, and pass --amend."
             )
         self._state.divergences.append(at.updates)
-        return self.roll_back("divergence")
 
     def obstacle_at(self, updates: int) -> str | None:
         """Why a divergence at this update of progress cannot be rolled back."""
@@ -173,20 +182,18 @@ class Judge:
     def may_roll_back(self) -> bool:
         return len(self._state.rollbacks) < self._plan.config.stop.max_rollbacks
 
-    def roll_back(self, cause: Cause, factor: float | None = None) -> list[Event]:
-        state, candidate = self._state, self._state.candidate
+    def rewind(self, cause: Cause, factor: float | None) -> None:
+        """For a roll-back, once the run stands at the candidate again."""
+        state, candidate, at = self._state, self._state.candidate, self._state.progress
         assert candidate and candidate.point
-        state.current = state.judged = candidate.key
-        state.progress, state.settled = candidate.progress, candidate.point
+        state.judged, state.settled = candidate.key, candidate.point
         state.window, state.misses = None, 0
-        state.peaks, state.faults.spikes_in_a_row, state.faults.ruined = candidate.peaks, 0, False
-        self._reporter.forget_sums()
+        if cause == "plateau":
+            state.plateaus.append(candidate.key)
         self.anneal(factor)
-        at = state.progress
         state.rollbacks.append(
             Rollback(state.spent.updates, at.epoch, at.update, state.learning_rate)
         )
-        return [self._reporter.event(RolledBack, cause=cause, to_spent_updates=candidate.key)]
 
     def anneal(self, factor: float | None) -> None:
         self._state.scale *= self._config.anneal_factor if factor is None else float(factor)

@@ -1,13 +1,50 @@
 """The resolved configuration with the sizes of the data: all that decisions depend on."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from distsess.config.batch_sizes import as_schedule
-from distsess.config.keys import Config
-from distsess.control.rates import RateSchedule
-from distsess.control.timeline import Timeline
+from distsess.config.durations import Duration
+from distsess.config.keys import Config, ScheduleConfig
+from distsess.control.timeline import Progress, Timeline
+
+
+class RateSchedule:
+    """The learning-rate schedule, as a function of progress so that a roll-back rewinds it."""
+
+    def __init__(self, config: ScheduleConfig, timeline: Timeline) -> None:
+        self._config, self._timeline = config, timeline
+        self._warm = timeline.until(Progress(), config.warmup) if config.warmup else Progress()
+
+    def factor(self, at: Progress) -> float:
+        """The share of the base rate for the update that follows `at`."""
+        config = self._config
+        # The second test matters only once an amendment has changed the batches.
+        if at.updates < self._warm.updates and not self._is_warm(at):
+            return (at.updates + 1) / self._warm.updates
+        if config.type == "constant":
+            return 1.0
+        if config.type in ("step", "exponential"):
+            periods = self._amount(at, config.every) / config.every.amount
+            power = math.floor(periods) if config.type == "step" else periods
+            return max(config.floor, math.pow(config.factor, power))
+        assert config.over, "planning fixes it"
+        start = self._amount(self._warm, config.over)
+        span = config.over.amount - start
+        done = min(1.0, (self._amount(at, config.over) - start) / span) if span > 0 else 1.0
+        left = 1 - done if config.type == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return config.floor + (1 - config.floor) * left
+
+    def _is_warm(self, at: Progress) -> bool:
+        return not self._config.warmup or self._config.warmup.reached(self._timeline.clock(at))
+
+    def _amount(self, at: Progress, like: Duration) -> float:
+        if like.unit == "epochs":
+            at = self._timeline.begun(at)
+            return at.epoch - 1 + at.position / self._timeline.samples
+        return at.updates if like.unit == "updates" else at.samples
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Builds events from the state, and keeps the running sums that summaries are made of."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from distsess.config.durations import Duration
@@ -36,9 +35,7 @@ class Reporter:
         return {name: float(value) for name, value in self._summarize(sums).items()}
 
     def count_time(self, activity: str, seconds: float) -> None:
-        state = self._state
-        state.spent = replace(state.spent, seconds=state.spent.seconds + seconds)
-        for tally in state.tallies.values():
+        for tally in self._state.tallies.values():
             tally.seconds[activity] = tally.seconds.get(activity, 0.0) + seconds
 
     def count_steps(self, steps: list[Step]) -> None:

@@ -142,11 +142,20 @@ class Skipper:
                 state.peaks = spikes.Peaks()
         else:
             faults.non_finite += 1
-        return Skip(state.spent.updates + 1, command.cause, found.samples)
+        return self._skip(command.cause, found.samples)
 
     def skip_named(self, command: Omit) -> Skip:
         samples = self._named_in(command.start, command.size)
-        return Skip(self._state.spent.updates + 1, self._state.faults.named[samples[0]], samples)
+        return self._skip(self._state.faults.named[samples[0]], samples)
+
+    def _skip(self, cause: SkipCause, samples: list[int]) -> Skip:
+        self._state.skipped.append(skip := Skip(self._state.spent.updates + 1, cause, samples))
+        return skip
+
+    def rewind(self, peaks: spikes.Peaks) -> None:
+        """For a roll-back to weights that had these peaks. Named samples stay named."""
+        state = self._state
+        state.peaks, state.faults.spikes_in_a_row, state.faults.ruined = peaks, 0, False
 
     def _samples(self, start: Progress, size: int) -> Iterable[int]:
         return self._order.samples(start.epoch, start.position, size)

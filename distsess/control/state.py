@@ -1,4 +1,7 @@
-"""All that the coordinator remembers. A manifest holds exactly this."""
+"""All that the coordinator remembers, as plain data. A manifest holds exactly this.
+
+Each base class of `State` has one owner, which alone changes its fields. Anyone may read them.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -73,16 +76,23 @@ class Faults:
 
 
 @dataclass
-class State:
+class CoordinatorFields:
+    """Where the run stands."""
+
     progress: Progress = field(default_factory=Progress)
     spent: Spent = field(default_factory=Spent)
     epochs_ended: int = 0
-    starts: int = 0
+    current: int = 0
+    """The key of the weights that training goes on from. Key 0 is the initial weights."""
+    stop_request: str | None = None
+
+
+@dataclass
+class JudgeFields:
+    """What readings have shown, and the rate that follows from it."""
+
     scale: float = 1.0
     learning_rate: float = 0.0
-
-    current: int = 0
-    """The key of the weights that training goes on from. Key 0 is built from the seed."""
     judged: int = 0
     """The key of the last weights that a window ended on."""
     settled: Progress = field(default_factory=Progress)
@@ -96,18 +106,32 @@ class State:
     """The candidate's key at each roll-back for a plateau."""
     divergences: list[int] = field(default_factory=list)
     """The update of progress at each divergence."""
+    validations: list[Validation] = field(default_factory=list)
+    """A record only: no decision reads it."""
+    rollbacks: list[Rollback] = field(default_factory=list)
+    test: dict[str, float] | None = None
+
+
+@dataclass
+class SkipperFields:
     faults: Faults = field(default_factory=Faults)
     peaks: Peaks = field(default_factory=Peaks)
-    stop_request: str | None = None
-    amended_at: int = 0
-    """Weights with this key or a lower one were reached under an earlier recipe."""
-
-    validations: list[Validation] = field(default_factory=list)
-    rollbacks: list[Rollback] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
-    test: dict[str, float] | None = None
+
+
+@dataclass
+class ReporterFields:
     tallies: dict[str, Tally] = field(default_factory=dict)
     epoch_sums: Sums = field(default_factory=dict)
+
+
+@dataclass
+class State(ReporterFields, SkipperFields, JudgeFields, CoordinatorFields):
+    """Its own two fields are set before the first command, by whoever starts the run."""
+
+    starts: int = 0
+    amended_at: int = 0
+    """Weights with this key or a lower one were reached under an earlier recipe."""
 
     @property
     def clock(self) -> Clock:

@@ -94,5 +94,5 @@ def _shortest_early_window(plan: Plan) -> int:
             break
         lengths.append(window.last - window.first + 1)
         end = plan.training.until(state.progress, Duration(window.last, "updates"))
-        state = State(end, Spent(end.updates, end.samples), settled=end)
+        state = State(progress=end, spent=Spent(end.updates, end.samples), settled=end)
     return min(lengths)

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from distsess.config.batch_sizes import as_schedule, checked_size
 from distsess.config.durations import Clock, Duration
 from distsess.config.keys import ScheduleConfig
-from distsess.control.rates import RateSchedule
+from distsess.control.plan import RateSchedule
 from distsess.control.timeline import Progress, Timeline
 
 units = st.sampled_from(["samples", "updates", "epochs"])
