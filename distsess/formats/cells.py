@@ -1,4 +1,4 @@
-"""Text cells as numbers and as category labels."""
+"""Text as numbers and as category labels: a table's cells, and CNTK's and LibSVM's fields."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distsess.formats.streams import ANEW, LEAVE_OUT, Chunk, Stream, first
+from distsess.formats.streams import (
+    ANEW,
+    LEAVE_OUT,
+    Chunk,
+    Fault,
+    Indices,
+    Stream,
+    first,
+    row_of,
+    sparse_rows,
+    starts_of,
+)
 
 NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _LARGEST = float(np.finfo(np.float32).max)
@@ -78,3 +89,26 @@ def labels(chunk: Chunk, name: str) -> Stream:
 def in_order(names: Iterable[str]) -> list[str]:
     """Numbers by value, then words."""
     return sorted(names, key=lambda n: (float(n) if re.fullmatch(NUMBER, n) else np.inf, n))
+
+
+def parse_numbers(fields: list[str], number: str, fault: Fault) -> tuple[Any, Indices]:
+    """All the numbers, and where each field's begin. `number` is the pattern of one."""
+    tokens, starts = _tokens(fields, number, "a number", fault)
+    return tokens.cast(pa.float64()).to_numpy(), starts
+
+
+def parse_pairs(fields: list[str], number: str, width: int | None, fault: Fault) -> Any:
+    """A CSR array with one row for each field of `index:value` pairs."""
+    tokens, starts = _tokens(fields, f"[0-9]{{1,18}}:{number}", "index:value", fault)
+    halves = pc.split_pattern(tokens, ":")
+    indices = pc.list_element(halves, 0).cast(pa.int64()).to_numpy()
+    values = pc.list_element(halves, 1).cast(pa.float64()).to_numpy()
+    return sparse_rows(values, indices, starts, width, fault)
+
+
+def _tokens(fields: list[str], pattern: str, wanted: str, fault: Fault) -> tuple[pa.Array, Indices]:
+    lists = pc.utf8_split_whitespace(pa.array([field.strip() or None for field in fields], "str"))
+    tokens, starts = lists.flatten(), starts_of(np.asarray(lists.value_lengths().fill_null(0)))
+    if (at := first(~matches(tokens, f"^{pattern}$"))) is not None:
+        raise fault(row_of(starts, at), f"expected {wanted}, not {tokens[at].as_py()[:40]!r}")
+    return tokens, starts

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distsess.errors import InputError
-from distsess.formats.fields import parse_numbers, parse_pairs
+from distsess.formats.cells import parse_numbers, parse_pairs
 from distsess.formats.lines import TEXT_COST
 from distsess.formats.memory import TRIFLE, check_room
 from distsess.formats.source import Source

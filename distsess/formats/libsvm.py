@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from distsess.errors import InputError
-from distsess.formats.cells import NUMBER
-from distsess.formats.fields import parse_numbers, parse_pairs
+from distsess.formats.cells import NUMBER, parse_numbers, parse_pairs
 from distsess.formats.source import Source
 from distsess.formats.streams import CHUNK_BYTES, CHUNK_VALUES, Chunk, Stream
 
