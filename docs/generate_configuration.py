@@ -9,6 +9,7 @@ from typing import Any
 
 from distsess.config import text as config_text
 from distsess.config.keys import MAX_NAME, MAX_THREADS, MAX_WORKERS, Config, Named
+from distsess.config.resuming import rules_of
 from distsess.config.sections import Section
 from distsess.tasks.registry import BUILT_IN
 
@@ -24,6 +25,8 @@ prints every key as resolved, since a built-in task brings defaults of its own.
 - Durations read `500 updates`, `20000 samples`, `2 epochs` or `10 minutes`. Wall time is refused
   where it would change the result.
 - `1e-3` is a number everywhere. `2:50:2` and dates are text.
+- On resume, a free key may change. A fixed one is part of the recipe, and a change to it is
+  [refused unless it is amended](reliability.md#changing-a-run). A task's arguments are all fixed.
 - Relative paths start at the current folder.
 - A file and its overrides may hold {config_text.MAX_BYTES:,} bytes and \
 {config_text.MAX_VALUES:,} keys and values, nested {config_text.MAX_DEPTH} deep.
@@ -101,6 +104,13 @@ def choices_of(field: Any) -> list[Any]:
     return [choice for literal in literals for choice in typing.get_args(literal)]
 
 
+def on_resume(key: str) -> str:
+    if key.startswith("init_from."):  # the recipe holds the weights that these lead to
+        return "by content" if key == "init_from.run" else "free"
+    rule = dict(rules_of(Config))[key]
+    return "fixed" if rule.fixed else f"free without `{rule.fixed_by}`" if rule.fixed_by else "free"
+
+
 def row(key: str, field: Any) -> str:
     default = "required"
     if not field.is_required():
@@ -109,14 +119,19 @@ def row(key: str, field: Any) -> str:
     text = " ".join(field.description.split())
     if len(choices := choices_of(field)) > 1:
         text += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
-    cells = (f"`{key}`", default.replace('"', ""), text.replace("|", "\\|"))
+    rule = [] if key.startswith("task.") else [on_resume(key)]
+    cells = (f"`{key}`", default.replace('"', ""), *rule, text.replace("|", "\\|"))
     return f"| {' | '.join(cells)} |\n"
+
+
+def heading(title: str) -> str:
+    columns = ["Key", "Default", *([] if title.startswith("Task") else ["On resume"]), "Meaning"]
+    return f"\n## {title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|\n"
 
 
 def page() -> str:
     tables = (
-        f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
-        + "".join(row(*entry) for entry in entries)
+        heading(title) + "".join(row(*entry) for entry in entries)
         for title, entries in sections().items()
     )
     return INTRODUCTION + "".join(tables)

@@ -17,6 +17,7 @@ from pydantic_core import to_jsonable_python
 
 from distsess.config.batch_sizes import BatchSize, Schedule, as_schedule, checked_size
 from distsess.config.durations import DataPeriod, Duration, Period, WallTime
+from distsess.config.resuming import Fixed, Free, FreeUnlessPaired, FreeUnlessReproducible, Keeps
 from distsess.config.sections import Count, Fraction, Natural, NonNegative, Positive, Section
 from distsess.config.text import MAX_BYTES, check_size, merged, parse_yaml, with_override
 from distsess.errors import InputError
@@ -75,18 +76,18 @@ class Named(Section):
 
 
 class BatchConfig(Section):
-    size: Size = 32
+    size: Fixed[Size] = 32
     """Samples in one update, over all workers. Or a schedule: `{0 epochs: 32, 2 epochs: 64}`,
     or a list of sizes and `[repeats, size]` pairs that each last `epoch_size` samples."""
-    epoch_size: Count | None = None
+    epoch_size: Fixed[Count | None] = None
     """How many samples each entry lasts when `size` is a list."""
-    micro_size: Count | None = None
+    micro_size: FreeUnlessReproducible[Count | None] = None
     """Samples in one forward pass. Null gives each worker one micro-batch."""
-    shuffle: bool = True
+    shuffle: Fixed[bool] = True
     """Visit the samples in a new seeded order each epoch."""
-    drop_last: bool = False
+    drop_last: Fixed[bool] = False
     """Leave out the short batch at the end of an epoch."""
-    loader_workers: Annotated[Natural, Field(le=MAX_THREADS)] = 0
+    loader_workers: Free[Annotated[Natural, Field(le=MAX_THREADS)]] = 0
     """Processes that load training batches ahead, for each worker."""
 
     @property
@@ -100,17 +101,17 @@ class BatchConfig(Section):
 
 
 class ScheduleConfig(Section):
-    type: Literal["constant", "linear", "cosine", "step", "exponential"] = "constant"
+    type: Fixed[Literal["constant", "linear", "cosine", "step", "exponential"]] = "constant"
     """How the rate falls after the warm-up. Annealing multiplies it."""
-    warmup: DataPeriod | None = None
+    warmup: Fixed[DataPeriod | None] = None
     """The rate rises linearly over this much."""
-    over: DataPeriod | None = None
+    over: Fixed[DataPeriod | None] = None
     """Where `linear` and `cosine` end. Null fixes it at the budget that the run starts with."""
-    every: DataPeriod = Duration(1, "epochs")
+    every: Fixed[DataPeriod] = Duration(1, "epochs")
     """`step` and `exponential` multiply the rate by `factor` over each such period."""
-    factor: Annotated[Positive, Field(le=1)] = 0.5
+    factor: Fixed[Annotated[Positive, Field(le=1)]] = 0.5
     """See `every`."""
-    floor: Fraction = 0.0
+    floor: Fixed[Fraction] = 0.0
     """The share of `lr` that the schedule ends at, or never falls below."""
 
     @model_validator(mode="after")
@@ -127,34 +128,34 @@ class ScheduleConfig(Section):
 
 
 class OptimizerConfig(Named):
-    name: Name = "adamw"
+    name: Fixed[Name] = "adamw"
     """A class in `torch.optim`, in any case. Keys not listed here are its arguments."""
-    lr: NonNegative = 1e-3
+    lr: Fixed[NonNegative] = 1e-3
     """The learning rate before the schedule and annealing, for the mean gradient."""
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
-    clip_norm: Positive | None = None
+    clip_norm: Fixed[Positive | None] = None
     """Limit on the norm of the mean gradient."""
-    clip_step: Positive | None = None
+    clip_step: Fixed[Positive | None] = None
     """Limit on the norm of the optimiser's step, after adaptive scaling and before the rate."""
-    l1: NonNegative = 0.0
+    l1: Fixed[NonNegative] = 0.0
     """After each step, shrink every weight towards zero by `rate * l1`."""
-    l2: NonNegative = 0.0
+    l2: Fixed[NonNegative] = 0.0
     """Add `l2 * weight` to the gradient."""
-    momentum_time_constant: Positive | None = None
+    momentum_time_constant: Fixed[Positive | None] = None
     """Momentum in samples: it is `exp(-batch / this)`. For SGD and the Adam family."""
-    skip_spikes: bool = False
+    skip_spikes: Fixed[bool] = False
     """Skip an update whose loss or gradient norm is far above the recent ones. False warns."""
 
 
 class TestConfig(Section):
     __test__ = False  # pytest would collect it from users' test modules
 
-    batch_size: Size | None = None
+    batch_size: Free[Size | None] = None
     """Samples in one batch, over all workers, or a schedule by samples read. Null uses the first
     training size."""
-    epoch_size: Count | None = None
+    epoch_size: Free[Count | None] = None
     """How many samples each entry lasts when `batch_size` is a list."""
-    max_samples: Count | None = None
+    max_samples: Free[Count | None] = None
     """Read only this many, from the start."""
 
     @model_validator(mode="after")
@@ -164,31 +165,38 @@ class TestConfig(Section):
 
 
 class ValidationConfig(TestConfig):
-    per_epoch: Natural = 1
+    batch_size: FreeUnlessPaired[Size | None] = None
+    """Samples in one batch, over all workers, or a schedule by samples read. Null uses the first
+    training size. A schedule that is written as a mapping is always fixed."""
+    epoch_size: FreeUnlessPaired[Count | None] = None
+    """How many samples each entry lasts when `batch_size` is a list."""
+    max_samples: Fixed[Count | None] = None
+    """Read only this many, from the start."""
+    per_epoch: Fixed[Natural] = 1
     """Validation points in each epoch. 0 turns validation off."""
-    every: DataPeriod | None = None
+    every: Fixed[DataPeriod | None] = None
     """The distance between validation points, in place of `per_epoch`."""
-    readings: Count = 7
+    readings: Fixed[Count] = 7
     """Readings in a window, one for each update up to the point."""
-    statistic: Name | Callable[[list[float]], float] = "median"
+    statistic: Fixed[Name | Callable[[list[float]], float]] = "median"
     """Combines the readings: `median`, `mean`, `min`, `max`, `module:function` or a callable."""
-    metric: Name = "loss"
+    metric: Fixed[Name] = "loss"
     """The metric that picks the candidate. A task may name its own default."""
-    goal: Goal | None = None
+    goal: Fixed[Goal | None] = None
     """Whether less or more is better. Needed for a metric whose direction is not known."""
-    min_improvement: NonNegative = 0.001
+    min_improvement: Fixed[NonNegative] = 0.001
     """A new candidate must beat the old one by more than this share of its magnitude."""
-    confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = None
+    confidence: Fixed[Annotated[float, Field(ge=0.5, lt=1)] | None] = None
     """It must also win a one-sided paired t-test over the validation batches at this level."""
-    require_train: bool = False
+    require_train: Fixed[bool] = False
     """It must also be better on the whole training set."""
-    patience: Natural | None = 2
+    patience: Free[Natural | None] = 2
     """Windows without improvement to sit out; the next one rolls back. Null sits out all."""
-    anneal_factor: Annotated[Positive, Field(le=1)] = 0.5
+    anneal_factor: Fixed[Annotated[Positive, Field(le=1)]] = 0.5
     """What a roll-back multiplies the rate by."""
-    split: Name = "validation"
+    split: Fixed[Name] = "validation"
     """The split that readings are taken on."""
-    monitor: list[Name] = Field(default_factory=list)
+    monitor: Free[list[Name]] = Field(default_factory=list)
     """Further splits, such as `train`, to evaluate at each window's centre and report."""
 
     @model_validator(mode="after")
@@ -199,52 +207,54 @@ class ValidationConfig(TestConfig):
 
 
 class StopConfig(Section):
-    rule: Literal["annealing-count", "epoch-count", "no-improvement"] = "annealing-count"
+    rule: Free[Literal["annealing-count", "epoch-count", "no-improvement"]] = "annealing-count"
     """What ends the run before its budget does."""
-    max_annealings: Natural = 3
+    max_annealings: Free[Natural] = 3
     """`annealing-count` stops at the plateau after this many."""
-    max_rollbacks: Natural = 30
+    max_rollbacks: Free[Natural] = 30
     """A hard cap under every rule, divergence included."""
-    max_skips: Natural = 10
+    max_skips: Free[Natural] = 10
     """How many updates that are not finite may be skipped before the run fails."""
-    min_epochs: Natural = 1
+    min_epochs: Free[Natural] = 1
     """No rule stops the run within these epochs."""
-    max_epochs: Count | None = 100
+    max_epochs: Free[Count | None] = 100
     """Epochs of progress; a roll-back rewinds them."""
-    max_samples: Count | None = None
+    max_samples: Free[Count | None] = None
     """Samples spent, met exactly."""
-    max_updates: Count | None = None
+    max_updates: Free[Count | None] = None
     """Updates spent."""
-    max_time: WallTime | None = None
+    max_time: Free[WallTime | None] = None
     """Time spent, over all restarts."""
 
 
 class CheckpointConfig(Section):
-    every: Period | None = Duration(600, "seconds")
+    every: Free[Period | None] = Duration(600, "seconds")
     """How often to commit, beside each verdict and the end."""
-    keep: Count | Literal["all"] = 2
+    keep: Free[Count | Literal["all"]] = 2
     """How many distinct `current` snapshots to keep. The candidate is always kept."""
-    restore: bool = True
+    restore: Free[bool] = True
     """False sets an old run aside at each start, as `--fresh` does."""
 
 
 class ClusterConfig(Section):
-    workers: Workers | tuple[Workers, Workers] = 1
+    workers: Free[Workers | tuple[Workers, Workers]] = 1
     """Replicas of the model, or `[min, max]` for an elastic run."""
-    address: Address | None = None
+    address: Free[Address | None] = None
     """A Ray cluster to join. Null takes `RAY_ADDRESS`, or else uses this machine."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Free[Literal["auto", "cpu", "cuda"]] = "auto"
     """`auto` takes GPUs where there are any."""
-    threads: Annotated[Count, Field(le=MAX_THREADS)] | Literal["auto"] = "auto"
+    threads: FreeUnlessReproducible[Annotated[Count, Field(le=MAX_THREADS)] | Literal["auto"]] = (
+        "auto"
+    )
     """Threads for each worker. `auto` shares out this machine's cores, or is 1 on a cluster."""
-    max_restarts: Natural = 10
+    max_restarts: Free[Natural] = 10
     """How many lost or stuck workers or nodes to recover from in one `train`, which needs Ray
     workers. Each worker may also restart its loader processes this often."""
-    timeout: WallTime = Duration(600, "seconds")
+    timeout: Free[WallTime] = Duration(600, "seconds")
     """How long a Ray worker may spend on one step, save or stage of start-up before it is ended
     and restarted. Waiting for a cluster to find room does not count. If set, a step also has this
     long to finish after SIGTERM, in place of 20 seconds."""
-    compression: Literal["fp16", "bf16"] | None = None
+    compression: Free[Literal["fp16", "bf16"] | None] = None
     """Send gradients at half precision."""
 
     @property
@@ -270,13 +280,13 @@ class ClusterConfig(Section):
 
 
 class TrackingConfig(Section):
-    enabled: bool = True
+    enabled: Free[bool] = True
     """Mirror the run to MLflow."""
-    uri: Address | None = None
+    uri: Free[Address | None] = None
     """Null takes `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""
-    experiment: Annotated[Name, Field(min_length=1)] = "distsess"
+    experiment: Free[Annotated[Name, Field(min_length=1)]] = "distsess"
     """The MLflow experiment."""
-    every: Period | None = None
+    every: Free[Period | None] = None
     """How often to record training progress. Null is about 50 times an epoch, and 10 to 500
     updates apart."""
 
@@ -289,32 +299,34 @@ class Origin(Section):
 
 
 class Config(Section):
-    run_dir: Annotated[Folder, Field(min_length=1)]
+    run_dir: Free[Annotated[Folder, Field(min_length=1)]]
     """A folder or an `s3://` URI that holds the run's whole state."""
-    seed: Natural | Literal["random"] = 1
+    seed: Fixed[Natural | Literal["random"]] = 1
     """Decides initial weights, data order and dropout. `random` draws one and records it."""
-    reproducible: bool = False
+    reproducible: Annotated[Fixed[bool], Keeps.CANDIDATES_VALUE] = False
     """The same bits at any number of workers."""
-    precision: Literal["float32", "float64", "bf16"] | None = None
+    precision: Fixed[Literal["float32", "float64", "bf16"] | None] = None
     """Cast the model and its inputs, or with `bf16` use autocast. Null leaves them as they are."""
-    compile: bool = False
+    compile: Free[bool] = False
     """Run the training step through `torch.compile`."""
-    init_from: Folder | Origin | None = None
+    init_from: Annotated[Fixed[Folder | Origin | None], Keeps.CANDIDATES_VALUE] = None
     """Start from another run's candidate, or its newest state if it has none: its weights and the
     task's fitted assets."""
-    task: Named | None = None
+    task: Fixed[Named | None] = None
     """`name` is a built-in task or `module:Class`; every other key is an argument of the task."""
-    callbacks: list[Named] = Field(default_factory=list)
+    callbacks: Free[list[Named]] = Field(default_factory=list)
     """Each is `module:function`, or `{name: module:Class, ...}` with arguments."""
-    hooks: list[Named] = Field(default_factory=list)
+    hooks: Fixed[list[Named]] = Field(default_factory=list)
     """Each is a `ds.Hook` as `module:Class`, or `{name: module:Class, ...}` with arguments."""
-    batch: BatchConfig = Field(default_factory=BatchConfig)
-    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    batch: Annotated[BatchConfig, Keeps.CANDIDATES_VALUE] = Field(default_factory=BatchConfig)
+    optimizer: Annotated[OptimizerConfig, Keeps.OPEN_WINDOW] = Field(
+        default_factory=OptimizerConfig
+    )
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
     test: TestConfig = Field(default_factory=TestConfig)
     stop: StopConfig = Field(default_factory=StopConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    cluster: Annotated[ClusterConfig, Keeps.CANDIDATES_VALUE] = Field(default_factory=ClusterConfig)
     tracking: TrackingConfig = Field(default_factory=TrackingConfig)
 
     if TYPE_CHECKING:  # a plain dictionary does for any section

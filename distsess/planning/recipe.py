@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from distsess import files
-from distsess.config.keys import Config
+from distsess.config.keys import Config, Named
+from distsess.config.resuming import rules_of
 from distsess.config.text import flattened
 from distsess.control.plan import Plan
 from distsess.engine.hook import Hook
@@ -18,46 +20,53 @@ from distsess.redaction import HIDDEN, SHORTEST_VARIABLE, is_secret, redact_dott
 from distsess.store.manifest import Manifest
 from distsess.tasks.registry import BUILT_IN
 
-_FIXED = ("seed", "reproducible", "precision", "batch", "optimizer", "validation")
-_FREE = {
-    "batch.loader_workers",
-    "batch.micro_size",
-    "validation.batch_size",
-    "validation.epoch_size",
-    "validation.monitor",
-    "validation.patience",
-}
+Recipe = Mapping[str, Any]
 
 
 def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None) -> dict[str, Any]:
     """By dotted key. `initial` is the hash of the weights that the run starts from."""
     config = plan.config
     digests = {uri: f"sha256 {files.digest(uri)}" for uri in _input_files(config, task)}
-    arguments = _by_content(config.task.arguments if config.task else {}, digests)
-    name = config.task.name if config.task and config.task.name in BUILT_IN else type(task).__name__
-    recorded = Config(**{**config.given(), "task": {**arguments, "name": name}}).recorded()
-    recipe = flattened({key: recorded[key] for key in ("task", *_FIXED)})
-    recipe = {key: value for key, value in recipe.items() if key not in _FREE}
+    recorded = _by_identity(config, task, hooks, digests) | {"init_from": initial}
+    recipe = _fixed_keys(config, recorded)
     recipe["optimizer.name"] = config.optimizer.name.lower()
-    if hooks:  # by class, so that a hook's module may move
-        given: list[dict[str, Any]] = [*recorded["hooks"], *[{}] * (len(hooks) - len(config.hooks))]
-        names = (type(hook).__name__ for hook in hooks)
-        recipe["hooks"] = [each | {"name": n} for each, n in zip(given, names, strict=True)]
-    recipe["init_from"] = initial
+    if not hooks:
+        del recipe["hooks"]
     for split in {"train", config.validation.split} & plan.samples.keys():
         recipe[f"samples in {split}"] = plan.samples[split]
     named = json.dumps(recipe)
     recipe["other files"] = sorted(digest for digest in digests.values() if digest not in named)
-    if config.validation.confidence:  # the paired test compares batch with batch
-        recipe["validation.batch_size"] = recorded["validation"]["batch_size"]
-        recipe["validation.epoch_size"] = config.validation.epoch_size
-    if config.reproducible:
-        recipe["cluster.threads"] = config.cluster.threads
-        recipe["batch.micro_size"] = config.batch.micro_size
     return recipe
 
 
-def differences(recipe: Mapping[str, Any], stored: Manifest) -> dict[str, tuple[Any, Any]]:
+def _by_identity(
+    config: Config, task: Task, hooks: Sequence[Hook], digests: Mapping[str, str]
+) -> dict[str, Any]:
+    """The recorded configuration, with files by content and code by class: both may move."""
+    arguments = _by_content(config.task.arguments if config.task else {}, digests)
+    name = config.task.name if config.task and config.task.name in BUILT_IN else type(task).__name__
+    recorded = config.model_copy(update={"task": Named(**arguments | {"name": name})}).recorded()
+    given: list[dict[str, Any]] = [*recorded["hooks"], *[{}] * (len(hooks) - len(config.hooks))]
+    named = [each | {"name": type(hook).__name__} for each, hook in zip(given, hooks, strict=True)]
+    return recorded | {"hooks": named}
+
+
+def _fixed_keys(config: Config, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """All but what is declared free, and so also the optimiser's own arguments."""
+    free = {key: rule for key, rule in rules_of(Config) if not rule.fixed}
+    fixed = {
+        key: value
+        for key, value in flattened(recorded).items()
+        if not any(f"{key}.".startswith(f"{name}.") for name in free)
+        or key.startswith("validation.batch_size.")  # stored recipes hold such a schedule
+    }
+    for key, rule in free.items():
+        if rule.is_fixed_in(config):
+            fixed[key] = reduce(getitem, key.split("."), recorded)
+    return fixed
+
+
+def differences(recipe: Recipe, stored: Manifest) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each key that has changed. Secrets play no part."""
     old, new, state = without_secrets(stored).recipe, redact_dotted(recipe), stored.state
     # A wrong validation.metric shows only at the first reading, and must be mendable then.
@@ -79,7 +88,7 @@ def without_secrets(stored: Manifest) -> Manifest:
     return replace(stored, config=redact_tree(stored.config), recipe=recipe)
 
 
-def _digests_in(recipe: Mapping[str, Any]) -> set[str]:
+def _digests_in(recipe: Recipe) -> set[str]:
     return set(re.findall(r"sha256 [0-9a-f]{64}", json.dumps(recipe)))
 
 
