@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from distsess.config.keys import ValidationConfig
+from distsess.config.keys import Goal, ValidationConfig
 from distsess.control.state import Centre
 from distsess.errors import InputError, suggestion
 
@@ -15,6 +15,13 @@ STATISTICS: dict[str, Statistic] = {
     "mean": statistics.fmean,
     "min": min,
     "max": max,
+}
+
+_LESS = "loss perplexity error mse rmse mae squared_error cross_entropy binary_cross_entropy"
+_MORE = "accuracy correlation mrr ndcg auc roc_auc f1"
+KNOWN_GOALS: dict[str, Goal] = {
+    **dict.fromkeys(_LESS.split(), "min"),
+    **dict.fromkeys(_MORE.split(), "max"),
 }
 
 

@@ -1,8 +1,9 @@
-"""Steering: readings, verdicts, promotion and annealing, and when to roll back."""
+"""Steering: windows of readings, verdicts, promotion and annealing, and when to roll back."""
 
 import math
 from typing import Any
 
+from distsess.config.durations import Duration
 from distsess.control.commands import Step, joined_rows, whole_pass
 from distsess.control.criterion import Criterion
 from distsess.control.events import Cause, Event, Validated
@@ -10,9 +11,8 @@ from distsess.control.plan import Plan
 from distsess.control.reporter import Reporter
 from distsess.control.result import Rollback, Validation
 from distsess.control.state import Centre, State, Window
-from distsess.control.stoppers import out_of_patience
+from distsess.control.stoppers import budget_ends, out_of_patience
 from distsess.control.timeline import Progress
-from distsess.control.windows import next_window, window_index
 from distsess.errors import InputError, RunError
 
 
@@ -141,7 +141,7 @@ class Judge:
 
     def verdict(self) -> list[Event]:
         state, window = self._state, self._window
-        centre, index = window.centre, window_index(self._plan, state)
+        centre, index = window.centre, _window_index(self._plan, state)
         assert centre
         centre.point = state.settled = state.progress
         state.judged, state.window = state.current, None
@@ -230,3 +230,38 @@ class Judge:
             batches=whole.updates,
             rows=self._centre_rows,
         )
+
+
+def next_window(plan: Plan, state: State) -> Window:
+    """The window at the next point, or at the end of the budget if that comes first.
+
+    It shrinks to fit the gap. After a roll-back the candidate's own point is not visited again.
+    Without validation it is just the last update of the epoch, and takes no readings.
+    """
+    timeline, now = plan.training, state.progress
+    after = max(now, state.settled, key=lambda at: at.updates)
+    point = _point_after(plan, after)
+    end = timeline.until(now, point, *budget_ends(plan.config.stop, state).values())
+    last = max(end.updates, now.updates + 1)
+    floor = after.updates if last > after.updates else now.updates
+    readings = plan.config.validation.readings if plan.validates else 1
+    closing = not point.reached(timeline.clock(end))
+    return Window(max(floor + 1, last - readings + 1), last, closing)
+
+
+def _point_after(plan: Plan, at: Progress) -> Duration:
+    validation, timeline = plan.config.validation, plan.training
+    if plan.validates and validation.every:
+        return validation.every.next_after(timeline.clock(at))
+    at = timeline.begun(at)
+    points = validation.per_epoch if plan.validates else 1
+    updates = timeline.epoch_end(at).update
+    passed = at.update * points // updates
+    update = -(-(passed + 1) * updates // points)
+    return Duration(at.updates - at.update + update, "updates")
+
+
+def _window_index(plan: Plan, state: State) -> int:
+    """Periods of `validation.every` that had passed at the previous point, or windows so far."""
+    every = plan.config.validation.every
+    return every.index(plan.training.clock(state.settled)) if every else state.verdicts

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from distsess.config.durations import Duration
+from distsess.control.judge import next_window
 from distsess.control.plan import Plan
 from distsess.control.result import Spent
 from distsess.control.state import State
 from distsess.control.timeline import Progress
-from distsess.control.windows import next_window
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task
 from distsess.errors import InputError

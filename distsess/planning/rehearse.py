@@ -8,12 +8,12 @@ from typing import Any, TypedDict
 from distsess.config.keys import Config
 from distsess.control.commands import Evaluate, Train, whole_pass
 from distsess.control.criterion import Criterion
+from distsess.control.judge import next_window
 from distsess.control.plan import Plan
 from distsess.control.result import listed_samples
 from distsess.control.skipper import RUINED, Skipper
 from distsess.control.state import State
 from distsess.control.timeline import Progress
-from distsess.control.windows import next_window
 from distsess.engine.devices import local_device
 from distsess.engine.group import Group
 from distsess.engine.replica import Replica

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from distsess import files
-from distsess.config.goals import KNOWN_GOALS
 from distsess.config.keys import Config, Origin
 from distsess.config.text import flattened, merged
+from distsess.control.criterion import KNOWN_GOALS
 from distsess.control.plan import Plan
 from distsess.control.timeline import Progress
 from distsess.errors import InputError

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from distsess.config.goals import KNOWN_GOALS
+from distsess.control.criterion import KNOWN_GOALS
 from distsess.control.sums import Sum, added
 from distsess.engine import metrics
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distsess.formats.holdout import split_chunks
+from distsess.formats.formats import split_chunks
 from distsess.formats.streams import Chunk
 
 

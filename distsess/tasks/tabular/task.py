@@ -11,8 +11,7 @@ from distsess.config.sections import parse_section
 from distsess.control.sums import Sum, Sums
 from distsess.engine.task import Task
 from distsess.errors import InputError
-from distsess.formats.formats import format_of, read_chunks
-from distsess.formats.holdout import split_chunks
+from distsess.formats.formats import format_of, read_chunks, split_chunks
 from distsess.formats.matrices import Matrices
 from distsess.formats.source import Reader, Source
 from distsess.formats.streams import Chunk
