@@ -1,4 +1,4 @@
-"""HDF5 and NumPy files: each array is a stream, whose first axis runs over the samples."""
+"""HDF5 and NumPy files: each array is a column, whose first axis runs over the samples."""
 
 import math
 import shutil
@@ -18,17 +18,17 @@ import pyarrow as pa
 
 from distsess import files
 from distsess.errors import InputError
-from distsess.formats.memory import check_room, megabytes
-from distsess.formats.source import Source
-from distsess.formats.streams import (
+from distsess.formats.columns import (
     CHUNK_BYTES,
     CHUNK_VALUES,
     LEAVE_OUT,
+    MAX_COLUMNS,
     MAX_DENSE_WIDTH,
-    MAX_STREAMS,
     Chunk,
-    Stream,
+    Column,
 )
+from distsess.formats.memory import check_room, megabytes
+from distsess.formats.source import Source
 
 _LARGE, _BEST_COMPRESSION = 10**9, 10_000  # gzip reaches about 1,000
 
@@ -65,7 +65,7 @@ def read_numpy(source: Source) -> Iterator[Chunk]:
     path = files.local_copy(source.path)
     if not zipfile.is_zipfile(path):
         array = _mapped(path, source.path)
-        if array.ndim == 2 and array.shape[1] <= MAX_STREAMS:
+        if array.ndim == 2 and array.shape[1] <= MAX_COLUMNS:
             columns = {str(i): column for i, column in enumerate(array.T, 1)}
             yield from (replace(chunk, numbered=True) for chunk in _chunks(source.path, columns))
         else:
@@ -101,8 +101,8 @@ def _mapped(path: Path, shown: str) -> Any:
 
 def _chunks(path: str, arrays: Mapping[str, Any]) -> Iterator[Chunk]:
     arrays = {name: array for name, array in arrays.items() if array.shape}
-    if len(arrays) > MAX_STREAMS:
-        raise InputError(f"{path}: more than the limit of {MAX_STREAMS:,} arrays")
+    if len(arrays) > MAX_COLUMNS:
+        raise InputError(f"{path}: more than the limit of {MAX_COLUMNS:,} arrays")
     lengths = {len(array): name for name, array in arrays.items()}
     if len(lengths) > 1:
         found = ", ".join(f"{name} has {length:,}" for length, name in list(lengths.items())[:5])
@@ -122,20 +122,20 @@ def _chunks(path: str, arrays: Mapping[str, Any]) -> Iterator[Chunk]:
         for name, array in arrays.items():
             part = np.array(array[begin : begin + step])
             parts |= {field: part[field] for field in part.dtype.names or ()} or {name: part}
-        streams = {name: partial(_stream, part, f"{path}: {name}") for name, part in parts.items()}
-        yield Chunk(path, "row", begin + 1 + np.arange(len(part)), streams)
+        parsers = {name: partial(_column, part, f"{path}: {name}") for name, part in parts.items()}
+        yield Chunk(path, "row", begin + 1 + np.arange(len(part)), parsers)
 
 
-def _stream(part: Any, shown: str) -> Stream:
+def _column(part: Any, shown: str) -> Column:
     if part.dtype.kind in "biuf" and part.ndim <= 3:
         part = part.astype(part.dtype.newbyteorder("=") if part.dtype.kind in "iu" else np.float64)
         if part.ndim == 3:
             starts = np.arange(len(part) + 1) * part.shape[1]
-            return Stream(part.reshape(-1, part.shape[2]), starts)
-        return Stream(part.reshape(len(part), -1))
+            return Column(part.reshape(-1, part.shape[2]), starts)
+        return Column(part.reshape(len(part), -1))
     if part.dtype.kind in "SUO" and part.size == len(part):
         try:
-            return Stream(pa.array(part.ravel().tolist(), pa.string()))
+            return Column(pa.array(part.ravel().tolist(), pa.string()))
         except pa.ArrowException:
             pass
     problem = f"expected numbers on up to 3 axes or UTF-8 text on 1, not {part.ndim}-D {part.dtype}"

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distsess.formats.streams import (
+from distsess.formats.columns import (
     ANEW,
     LEAVE_OUT,
     Chunk,
+    Column,
     Fault,
     Indices,
-    Stream,
     first,
     row_of,
     sparse_rows,
@@ -50,11 +50,11 @@ def _most_are_numbers(text: pa.Array) -> bool:
     return bool(2 * like_numbers.sum() > len(text) - text.null_count)
 
 
-def numbers(chunk: Chunk, name: str) -> Stream:
-    """The stream as a dense or sparse array of float64."""
-    stream = chunk[name]
-    values = stream.values
-    if stream.is_text:
+def numbers(chunk: Chunk, name: str) -> Column:
+    """The column as a dense or sparse array of float64."""
+    column = chunk[name]
+    values = column.values
+    if column.is_text:
         try:
             values = values.cast(pa.float64()).to_numpy(zero_copy_only=False)[:, None]
         except pa.ArrowInvalid:
@@ -65,25 +65,25 @@ def numbers(chunk: Chunk, name: str) -> Stream:
                 f"{LEAVE_OUT} ({ANEW})"
             )
             raise chunk.fault(name, bad, problem) from None
-    largest = abs(values).max(axis=1).toarray() if stream.is_sparse else np.abs(values)
+    largest = abs(values).max(axis=1).toarray() if column.is_sparse else np.abs(values)
     if (at := first(largest > _LARGEST)) is not None:
         raise chunk.fault(name, at, f"a value is infinite or beyond the limit of {_LARGEST:.1e}")
-    return Stream(values.astype(np.float64, copy=False), stream.starts)
+    return Column(values.astype(np.float64, copy=False), column.starts)
 
 
-def labels(chunk: Chunk, name: str) -> Stream:
-    """The stream as text with plain spacing, in which 3.0 is 3 and a missing value is empty."""
-    stream = chunk[name]
-    text = stream.values
-    if not stream.is_text:
-        if stream.is_sparse or text.shape[1] != 1:
+def labels(chunk: Chunk, name: str) -> Column:
+    """The column as text with plain spacing, in which 3.0 is 3 and a missing value is empty."""
+    column = chunk[name]
+    text = column.values
+    if not column.is_text:
+        if column.is_sparse or text.shape[1] != 1:
             raise chunk.fault(name, 0, "expected one category, not a vector")
         text = pa.array(text[:, 0], from_pandas=True)
     coded = text.cast(pa.string()).fill_null("").dictionary_encode()
     names = pc.utf8_trim_whitespace(pc.utf8_normalize(coded.dictionary, "NFKC"))
     names = pc.replace_substring_regex(names, r"\s+", " ")
     names = pc.replace_substring_regex(names, r"^(-?[0-9]+)\.0*$", r"\1")
-    return Stream(names.take(coded.indices), stream.starts)
+    return Column(names.take(coded.indices), column.starts)
 
 
 def in_order(names: Iterable[str]) -> list[str]:

@@ -9,18 +9,18 @@ import numpy as np
 
 from distsess import files
 from distsess.errors import InputError
-from distsess.formats.source import Source
-from distsess.formats.streams import (
+from distsess.formats.columns import (
     CHUNK_VALUES,
+    MAX_COLUMNS,
     MAX_DENSE_WIDTH,
     MAX_SPARSE_WIDTH,
-    MAX_STREAMS,
     Chunk,
+    Column,
     Indices,
-    Stream,
     sparse_rows,
     starts_of,
 )
+from distsess.formats.source import Source
 
 _INT32, _INT64 = "<i4", "<i8"
 _MAX_NAME = 1000
@@ -68,7 +68,7 @@ class _Cursor:
 def read_cntk_binary(source: Source) -> Iterator[Chunk]:
     file = _Cursor(source)
     rows, blocks = file.count(_INT64, "the row count"), file.count(_INT64, "the block count")
-    counts = [file.count(_INT32, "a stream count", most=MAX_STREAMS) for _ in range(2)]
+    counts = [file.count(_INT32, "a stream count", most=MAX_COLUMNS) for _ in range(2)]
     features = _stream_widths(file, counts[0], MAX_SPARSE_WIDTH)
     labels = _stream_widths(file, counts[1], MAX_DENSE_WIDTH)
     if len(features | labels) != sum(counts) or not sum(counts):
@@ -86,7 +86,7 @@ def read_cntk_binary(source: Source) -> Iterator[Chunk]:
         }
         for name, width in labels.items():
             streams[name] = file.array(file.real, size * width, "labels").reshape(size, width)
-        parsers = {name: partial(Stream, values) for name, values in streams.items()}
+        parsers = {name: partial(Column, values) for name, values in streams.items()}
         yield Chunk(source.path, "row", done + 1 + np.arange(size), parsers)
         done += size
     if done != rows:
@@ -114,7 +114,7 @@ def read_dssm(source: Source) -> Iterator[Chunk]:
         starts = starts_of([len(row) for row, _ in entries])
         matrix = _sparse(file, offsets, values, indices, starts, width)
         places = np.arange(begin, end) + 1
-        yield Chunk(source.path, "row", places, {"features": partial(Stream, matrix)})
+        yield Chunk(source.path, "row", places, {"features": partial(Column, matrix)})
     file.expect(len(file.bytes), "the end of the file")
 
 

@@ -11,21 +11,21 @@ import numpy as np
 
 from distsess.errors import InputError
 from distsess.formats.cells import parse_numbers, parse_pairs
-from distsess.formats.lines import TEXT_COST
-from distsess.formats.memory import TRIFLE, check_room
-from distsess.formats.source import Source
-from distsess.formats.streams import (
+from distsess.formats.columns import (
     CHUNK_BYTES,
     CHUNK_VALUES,
+    MAX_COLUMNS,
     MAX_DENSE_WIDTH,
-    MAX_STREAMS,
     Chunk,
+    Column,
     Fault,
-    Stream,
     first,
     starts_of,
     warn_once,
 )
+from distsess.formats.lines import TEXT_COST
+from distsess.formats.memory import TRIFLE, check_room
+from distsess.formats.source import Source
 
 _NUMBER = r"[-+]?[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?"
 _SEQUENCE_ID = re.compile(r"[0-9]{1,20}")
@@ -68,8 +68,8 @@ def read_cntk_text(source: Source) -> Iterator[Chunk]:
                 fields.samples.append(len(places))
                 size += widths.get(name) or 1 + text.count(":")
                 characters += len(text)
-        if len(streams) > MAX_STREAMS:
-            raise InputError(f"{source.path}: more than the limit of {MAX_STREAMS:,} streams")
+        if len(streams) > MAX_COLUMNS:
+            raise InputError(f"{source.path}: more than the limit of {MAX_COLUMNS:,} streams")
         places.append(sequence[0][0])
         if size >= CHUNK_VALUES or characters >= CHUNK_BYTES:
             yield chunk()
@@ -128,7 +128,7 @@ def _checked(sequence: list[Line], path: str) -> list[Line]:
     return sequence
 
 
-def _stream(source: Source, name: str, fields: _Fields, width: int, places: list[int]) -> Stream:
+def _stream(source: Source, name: str, fields: _Fields, width: int, places: list[int]) -> Column:
     def fault(step: int, problem: str) -> InputError:
         return InputError(f"{source.path}, line {fields.lines[step]}: {name}: {problem}")
 
@@ -139,7 +139,7 @@ def _stream(source: Source, name: str, fields: _Fields, width: int, places: list
         values = _dense(source, name, fields.texts, width, fault)
     else:
         values = parse_pairs(fields.texts, _NUMBER, source.dimension(name), fault)
-    return Stream(values, starts_of(lengths) if lengths.max() > 1 else None)
+    return Column(values, starts_of(lengths) if lengths.max() > 1 else None)
 
 
 def _dense(source: Source, name: str, texts: list[str], width: int, fault: Fault) -> Any:

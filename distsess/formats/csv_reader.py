@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from distsess.errors import InputError
 from distsess.formats.cells import matches
+from distsess.formats.columns import CHUNK_BYTES, CHUNK_VALUES, MAX_COLUMNS, Chunk, Column, first
 from distsess.formats.csv_records import (
     AS_TEXT,
     Record,
@@ -25,7 +26,6 @@ from distsess.formats.csv_records import (
     usual_width,
 )
 from distsess.formats.source import Source
-from distsess.formats.streams import CHUNK_BYTES, CHUNK_VALUES, MAX_STREAMS, Chunk, Stream, first
 
 _SPACES, _MINUS = " \u00a0\u202f", "\u2212"
 _OTHER_MARK = {".": ",", ",": "."}
@@ -56,12 +56,12 @@ def read_csv(source: Source) -> Iterator[Chunk]:
         cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), missing), None, cells)
         decimal = decimal or _find_decimal(cells, lines, source.path, layout.delimiter)
         cells = _respelled(cells, decimal or ".")
-        streams = {
+        columns = {
             name: partial(_column, cells, i, len(layout.names))
             for i, name in enumerate(layout.names)
             if name
         }
-        yield Chunk(source.path, "line", np.array(lines), streams, layout.hint, layout.numbered)
+        yield Chunk(source.path, "line", np.array(lines), columns, layout.hint, layout.numbered)
 
 
 def _find_layout(source: Source) -> _Layout:
@@ -70,8 +70,8 @@ def _find_layout(source: Source) -> _Layout:
         next(records(source, delimiter, quotes, 0), None)  # raises if quotes are why
         raise InputError(f"{source.path}: holds no rows")
     width = usual_width(rows)
-    if width > MAX_STREAMS:
-        raise InputError(f"{source.path}: more than the limit of {MAX_STREAMS:,} columns")
+    if width > MAX_COLUMNS:
+        raise InputError(f"{source.path}: more than the limit of {MAX_COLUMNS:,} columns")
     strays = None
     if quotes and source.quotes is None:
         strays = StrayQuotes(source, delimiter, rows)
@@ -147,8 +147,8 @@ def _is_header(top: list[str], below: list[Record], source: Source) -> bool:
     return not numbers or (len(numbers) > 2 and numbers == [str(i) for i in range(len(numbers))])
 
 
-def _column(cells: pa.Array, index: int, width: int) -> Stream:
-    return Stream(cells.take(np.arange(index, len(cells), width)))
+def _column(cells: pa.Array, index: int, width: int) -> Column:
+    return Column(cells.take(np.arange(index, len(cells), width)))
 
 
 def _blocks(source: Source, layout: _Layout) -> Iterator[tuple[list[int], pa.Array]]:

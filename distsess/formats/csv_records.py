@@ -8,10 +8,10 @@ from functools import cached_property
 from itertools import dropwhile, islice
 
 from distsess.errors import InputError
+from distsess.formats.columns import warn_once
 from distsess.formats.lines import MAX_LINE, TEXT_COST
 from distsess.formats.memory import check_room
 from distsess.formats.source import Source
-from distsess.formats.streams import warn_once
 
 Record = tuple[int, list[str]]
 """A row's first line, and its cells."""

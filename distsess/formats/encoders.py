@@ -1,4 +1,4 @@
-"""Fitted, JSON-like recipes that turn streams into the matrices that a network takes."""
+"""Fitted, JSON-like recipes that turn columns into the matrices that a network takes."""
 
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -11,7 +11,7 @@ from scipy import sparse
 
 from distsess.config.sections import Section
 from distsess.formats.cells import labels, numbers
-from distsess.formats.streams import Chunk, Stream, first, starts_of, warn_once
+from distsess.formats.columns import Chunk, Column, first, starts_of, warn_once
 
 _WIDEST_DENSE_ONE_HOT = 256
 
@@ -29,11 +29,11 @@ class Numbers(Section):
     def width(self) -> int:
         return len(self.mean) + len(self.gaps)
 
-    def encode(self, chunk: Chunk) -> Stream:
-        stream = dense(chunk, self.name, len(self.mean))
-        missing = np.isnan(stream.values)
-        standard = np.where(missing, 0, (stream.values - self.mean) / self.scale)
-        return Stream(np.hstack([standard, missing[:, self.gaps]]), stream.starts)
+    def encode(self, chunk: Chunk) -> Column:
+        column = dense(chunk, self.name, len(self.mean))
+        missing = np.isnan(column.values)
+        standard = np.where(missing, 0, (column.values - self.mean) / self.scale)
+        return Column(np.hstack([standard, missing[:, self.gaps]]), column.starts)
 
 
 class Categories(Section):
@@ -49,17 +49,17 @@ class Categories(Section):
     def width(self) -> int:
         return len(self.labels)
 
-    def encode(self, chunk: Chunk) -> Stream:
-        stream = labels(chunk, self.name)
-        codes = codes_of(stream, self._known)
+    def encode(self, chunk: Chunk) -> Column:
+        column = labels(chunk, self.name)
+        codes = codes_of(column, self._known)
         known = codes >= 0
         if self.complete and (at := first(~known)) is not None:
-            problem = f"{stream.values[at].as_py()[:40]!r} is not in the training data"
+            problem = f"{column.values[at].as_py()[:40]!r} is not in the training data"
             warn_once(
                 chunk.path, self.name, chunk.fault(self.name, at, f"{problem}, so it is left out")
             )
         rows = np.ones(known.sum()), codes[known], starts_of(known)
-        return Stream(sparse.csr_array(rows, (len(codes), self.width)), stream.starts)
+        return Column(sparse.csr_array(rows, (len(codes), self.width)), column.starts)
 
     @cached_property
     def _known(self) -> pa.Array:
@@ -75,14 +75,14 @@ class Sparse(Section):
     scaled: list[int]
     scale: list[float]
 
-    def encode(self, chunk: Chunk) -> Stream:
-        stream = numbers(chunk, self.name)
-        if not stream.is_sparse:
+    def encode(self, chunk: Chunk) -> Column:
+        column = numbers(chunk, self.name)
+        if not column.is_sparse:
             raise chunk.fault(self.name, 0, "expected index:value pairs, as in the training data")
-        rows = stream.values.copy()
+        rows = column.values.copy()
         rows.resize(rows.shape[0], self.width)
         rows.data /= self._divisors[rows.indices]
-        return Stream(rows, stream.starts)
+        return Column(rows, column.starts)
 
     @cached_property
     def _divisors(self) -> Any:
@@ -95,7 +95,7 @@ Encoder = Annotated[Numbers | Categories | Sparse, Field(discriminator="kind")]
 
 
 class Input(Section):
-    """One input of a model: the encodings of some streams, side by side."""
+    """One input of a model: the encodings of some columns, side by side."""
 
     encoders: list[Encoder]
     sequence: bool
@@ -109,7 +109,7 @@ class Input(Section):
         one_hot = sum(e.width for e in self.encoders if isinstance(e, Categories))
         return one_hot > _WIDEST_DENSE_ONE_HOT or any(isinstance(e, Sparse) for e in self.encoders)
 
-    def encode(self, chunk: Chunk) -> Stream:
+    def encode(self, chunk: Chunk) -> Column:
         parts = [encoder.encode(chunk) for encoder in self.encoders]
         single = np.arange(len(chunk) + 1)
         starts = [single if part.starts is None else part.starts for part in parts]
@@ -123,20 +123,20 @@ class Input(Section):
             values = sparse.hstack([sparse.csr_array(part.values) for part in parts], "csr")
         else:
             values = np.hstack([p.values.toarray() if p.is_sparse else p.values for p in parts])
-        return Stream(values.astype(np.float32), expected if self.sequence else None)
+        return Column(values.astype(np.float32), expected if self.sequence else None)
 
 
-def dense(chunk: Chunk, name: str, width: int) -> Stream:
-    stream = numbers(chunk, name)
-    if stream.is_sparse or stream.values.shape[1] != width:
-        found = "a sparse vector" if stream.is_sparse else stream.values.shape[1]
+def dense(chunk: Chunk, name: str, width: int) -> Column:
+    column = numbers(chunk, name)
+    if column.is_sparse or column.values.shape[1] != width:
+        found = "a sparse vector" if column.is_sparse else column.values.shape[1]
         raise chunk.fault(name, 0, f"expected {width} values, as in the training data, not {found}")
-    return stream
+    return column
 
 
-def codes_of(stream: Stream, known: pa.Array) -> Any:
+def codes_of(column: Column, known: pa.Array) -> Any:
     """The position of each label among the known ones, failing that in another case, or -1."""
-    codes = pc.index_in(stream.values, known)
+    codes = pc.index_in(column.values, known)
     if codes.null_count:
-        codes = codes.fill_null(pc.index_in(pc.utf8_lower(stream.values), pc.utf8_lower(known)))
+        codes = codes.fill_null(pc.index_in(pc.utf8_lower(column.values), pc.utf8_lower(known)))
     return codes.fill_null(-1).to_numpy().astype(np.int64)

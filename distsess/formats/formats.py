@@ -11,12 +11,12 @@ from distsess.errors import InputError
 from distsess.formats.arrays import read_hdf5, read_numpy
 from distsess.formats.cntk_binary import read_cntk_binary, read_dssm
 from distsess.formats.cntk_text import read_cntk_text
+from distsess.formats.columns import Chunk, folded
 from distsess.formats.csv_reader import read_csv
 from distsess.formats.libsvm import read_libsvm
 from distsess.formats.lines import extension
 from distsess.formats.parquet import read_parquet
 from distsess.formats.source import Format, Source
-from distsess.formats.streams import Chunk, folded
 
 _READERS: dict[Format, tuple[Callable[[Source], Iterator[Chunk]], str]] = {
     "csv": (read_csv, ".csv .tsv"),
@@ -56,10 +56,10 @@ def read_chunks(source: Source) -> Iterator[Chunk]:
     chunk = None
     for chunk in read(source):
         if renames:
-            streams = chunk.streams.items()
-            kept = {name: parse for name, parse in streams if folded(name) not in renames}
-            new = {renames[folded(name)]: parse for name, parse in streams if name not in kept}
-            chunk = replace(chunk, streams=kept | new)
+            columns = chunk.columns.items()
+            kept = {name: parse for name, parse in columns if folded(name) not in renames}
+            new = {renames[folded(name)]: parse for name, parse in columns if name not in kept}
+            chunk = replace(chunk, columns=kept | new)
         yield chunk
     if chunk is None:
         raise InputError(f"{source.path}: holds no rows of data")

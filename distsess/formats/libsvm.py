@@ -1,4 +1,4 @@
-"""LibSVM text, as the streams `label` and `features`."""
+"""LibSVM text, as the columns `label` and `features`."""
 
 import re
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ import numpy as np
 
 from distsess.errors import InputError
 from distsess.formats.cells import NUMBER, parse_numbers, parse_pairs
+from distsess.formats.columns import CHUNK_BYTES, CHUNK_VALUES, Chunk, Column
 from distsess.formats.source import Source
-from distsess.formats.streams import CHUNK_BYTES, CHUNK_VALUES, Chunk, Stream
 
 _LINE = re.compile(r"(?:([^\s:]+)(?:\s+|$))?(?:qid:\S+\s*)?(.*)")
 
@@ -34,13 +34,13 @@ def _chunk(source: Source, rows: list[tuple[int, str, str]]) -> Chunk:
     def fault(row: int, problem: str) -> InputError:
         return InputError(f"{source.path}, line {lines[row]}: {problem}")
 
-    def label() -> Stream:
+    def label() -> Column:
         given, starts = parse_numbers(labels, NUMBER, fault)
         values = np.full((len(rows), 1), np.nan)
         values[np.diff(starts) > 0, 0] = given
-        return Stream(values)
+        return Column(values)
 
-    def features() -> Stream:
-        return Stream(parse_pairs(pairs, NUMBER, source.dimension("features"), fault))
+    def features() -> Column:
+        return Column(parse_pairs(pairs, NUMBER, source.dimension("features"), fault))
 
     return Chunk(source.path, "line", np.array(lines), {"label": label, "features": features})

@@ -1,4 +1,4 @@
-"""Encoded streams, written once to this machine's cache and then memory-mapped."""
+"""Encoded columns, written once to this machine's cache and then memory-mapped."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,12 +10,12 @@ import numpy as np
 from scipy import sparse
 
 from distsess import __version__, files
+from distsess.formats.columns import Column, Indices, spans
 from distsess.formats.source import Source
-from distsess.formats.streams import Indices, Stream, spans
 
 
 class Matrices:
-    """Streams over the same samples. It holds no rows in memory, and pickles as its path."""
+    """Columns over the same samples. It holds no rows in memory, and pickles as its path."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -24,7 +24,7 @@ class Matrices:
         self._layouts: list[tuple[str, int]] = index["layouts"]
 
     @classmethod
-    def of(cls, source: Source, key: Any, chunks: Iterator[list[Stream]]) -> Self:
+    def of(cls, source: Source, key: Any, chunks: Iterator[list[Column]]) -> Self:
         """Runs `chunks`, unless they are cached for this `source` and `key`, their only causes."""
         options = source.model_dump() | {"path": None}  # a file may move
         origin = [__version__, files.digest(source.path), Path(source.path).suffixes, options]
@@ -36,7 +36,7 @@ class Matrices:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._folder,)
 
-    def take(self, samples: Sequence[int] | Indices) -> list[Stream]:
+    def take(self, samples: Sequence[int] | Indices) -> list[Column]:
         rows = np.asarray(samples, np.int64)
         return [_gather(parts, width, rows) for parts, width in self._mapped]
 
@@ -53,16 +53,16 @@ class Matrices:
         return mapped
 
 
-def _gather(parts: dict[str, Any], width: int, samples: Indices) -> Stream:
+def _gather(parts: dict[str, Any], width: int, samples: Indices) -> Column:
     steps, starts = spans(parts["steps"], samples) if "steps" in parts else (samples, None)
     if "indices" not in parts:
-        return Stream(parts["values"].reshape(-1, width)[steps], starts)
+        return Column(parts["values"].reshape(-1, width)[steps], starts)
     entries, rows = spans(parts["rows"], steps)
     gathered = parts["values"][entries], parts["indices"][entries], rows
-    return Stream(sparse.csr_array(gathered, shape=(len(steps), width)), starts)
+    return Column(sparse.csr_array(gathered, shape=(len(steps), width)), starts)
 
 
-def _write(folder: Path, chunks: Iterable[list[Stream]]) -> None:
+def _write(folder: Path, chunks: Iterable[list[Column]]) -> None:
     ends: dict[str, int] = {}
 
     def append(name: str, array: Any) -> None:
@@ -75,14 +75,14 @@ def _write(folder: Path, chunks: Iterable[list[Stream]]) -> None:
         ends[name] = shifted[-1]
 
     samples, layouts = 0, []
-    for streams in chunks:
-        for i, stream in enumerate(streams):
-            append(f"{i}.values", stream.values.data if stream.is_sparse else stream.values)
-            if stream.is_sparse:
-                append(f"{i}.indices", stream.values.indices.astype(np.int32))
-                append_starts(f"{i}.rows", stream.values.indptr)
-            if stream.starts is not None:
-                append_starts(f"{i}.steps", stream.starts)
-        samples += stream.values.shape[0] if stream.starts is None else len(stream.starts) - 1
-        layouts = [(stream.values.dtype.name, int(stream.values.shape[1])) for stream in streams]
+    for columns in chunks:
+        for i, column in enumerate(columns):
+            append(f"{i}.values", column.values.data if column.is_sparse else column.values)
+            if column.is_sparse:
+                append(f"{i}.indices", column.values.indices.astype(np.int32))
+                append_starts(f"{i}.rows", column.values.indptr)
+            if column.starts is not None:
+                append_starts(f"{i}.steps", column.starts)
+        samples += column.values.shape[0] if column.starts is None else len(column.starts) - 1
+        layouts = [(column.values.dtype.name, int(column.values.shape[1])) for column in columns]
     (folder / "index.json").write_text(json.dumps({"samples": samples, "layouts": layouts}))

@@ -12,21 +12,21 @@ import pyarrow.parquet as pq
 
 from distsess import files
 from distsess.errors import InputError
-from distsess.formats.memory import TRIFLE, check_room
-from distsess.formats.source import Source
-from distsess.formats.streams import (
+from distsess.formats.columns import (
     CHUNK_BYTES,
     CHUNK_VALUES,
     LEAVE_OUT,
+    MAX_COLUMNS,
     MAX_DENSE_WIDTH,
-    MAX_STREAMS,
     Chunk,
+    Column,
     Fault,
-    Stream,
     first,
     row_of,
     starts_of,
 )
+from distsess.formats.memory import TRIFLE, check_room
+from distsess.formats.source import Source
 
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
 _COPIES = 4  # of a batch, while it is decoded and converted
@@ -39,8 +39,8 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             if not file.metadata.num_rows:
                 return
-            if file.metadata.num_columns > MAX_STREAMS:
-                raise InputError(f"{source.path}: more than the limit of {MAX_STREAMS:,} columns")
+            if file.metadata.num_columns > MAX_COLUMNS:
+                raise InputError(f"{source.path}: more than the limit of {MAX_COLUMNS:,} columns")
             group = file.metadata.row_group(0)
             values = sum(group.column(i).num_values for i in range(group.num_columns))
             step = max(1, CHUNK_VALUES * max(1, group.num_rows) // max(100, values))
@@ -49,12 +49,12 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
             check_room(_COPIES * row_size, f"{source.path}: a row, once expanded,")
             for batch in file.iter_batches(min(step, max(1, CHUNK_BYTES // row_size))):
                 batch.validate(full=True)
-                streams = {
-                    name: partial(_stream, column, partial(_fault, source.path, done, name))
+                parsers = {
+                    name: partial(_column, column, partial(_fault, source.path, done, name))
                     for name, column in zip(batch.schema.names, batch.columns, strict=True)
                     if not name.startswith("__index_level_")  # pandas' row numbers
                 }
-                yield Chunk(source.path, "row", done + 1 + np.arange(len(batch)), streams)
+                yield Chunk(source.path, "row", done + 1 + np.arange(len(batch)), parsers)
                 done += len(batch)
     except MemoryError:
         problem = "once expanded, the rows from here on do not fit in memory"
@@ -123,28 +123,28 @@ def _is_numeric(kind: pa.DataType) -> bool:
     return any(test(kind) for test in _NUMERIC)
 
 
-def _stream(column: pa.Array, fault: Fault) -> Stream:
+def _column(column: pa.Array, fault: Fault) -> Column:
     if _is_numeric(column.type):
         exact = pa.types.is_integer(column.type) and not column.null_count  # ids may pass 2**53
         numbers = column if exact else column.cast(pa.float64(), safe=False)
-        return Stream(numbers.to_numpy(zero_copy_only=False)[:, None])
+        return Column(numbers.to_numpy(zero_copy_only=False)[:, None])
     if not any(test(column.type) for test in _LISTS):
         try:
-            return Stream(column.cast(pa.string()))
+            return Column(column.cast(pa.string()))
         except pa.ArrowException:
             raise fault(0, f"cannot use the type {column.type}; {LEAVE_OUT}") from None
     lengths = np.asarray(pc.list_value_length(column).fill_null(0))
     if (row := first(lengths == 0)) is not None:
         raise fault(row, "the list is empty or missing")
     starts = starts_of(lengths)
-    inner = _stream(column.flatten(), lambda step, problem: fault(row_of(starts, step), problem))
+    inner = _column(column.flatten(), lambda step, problem: fault(row_of(starts, step), problem))
     if inner.starts is not None:
         raise fault(0, f"the type {column.type} is nested too deeply; {LEAVE_OUT}")
     if not _is_numeric(column.type.value_type):
-        return Stream(inner.values, starts)
+        return Column(inner.values, starts)
     if (row := first(lengths != lengths[0])) is not None:
         advice = "store a sequence as a list of lists"
         raise fault(row, f"{lengths[row]} numbers, where other rows have {lengths[0]}; {advice}")
     if lengths[0] > MAX_DENSE_WIDTH:
         raise fault(0, f"wider than the limit of {MAX_DENSE_WIDTH:,} dense values")
-    return Stream(inner.values.reshape(len(column), -1))
+    return Column(inner.values.reshape(len(column), -1))

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
 from distsess.config.sections import Count, Natural, Section
+from distsess.formats.columns import MAX_SPARSE_WIDTH, folded
 from distsess.formats.lines import Encoding, read_lines
-from distsess.formats.streams import MAX_SPARSE_WIDTH, folded
 
 MAX_NAME = 10_000
 """The characters of a name or path in a task's arguments."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from distsess.errors import InputError
 from distsess.formats.cells import in_order, labels, mostly_numbers, numbers
+from distsess.formats.columns import ANEW, LEAVE_OUT, Chunk, Column
 from distsess.formats.encoders import Categories, Encoder, Input, Numbers, Sparse, dense
-from distsess.formats.streams import ANEW, LEAVE_OUT, Chunk, Stream
 
 ColumnType = Literal["number", "category"]
 MAX_CATEGORIES = 1_000_000
@@ -19,16 +19,16 @@ log = logging.getLogger("distsess")
 
 
 class Moments:
-    """Of each element of a dense stream, leaving out missing values."""
+    """Of each element of a dense column, leaving out missing values."""
 
     def __init__(self, name: str, width: int) -> None:
         self.name, self.width, self.rows = name, width, 0
         self.count, self.mean, self.squares = np.zeros((3, width))
         self.binary = np.ones(width, bool)
 
-    def add(self, chunk: Chunk) -> Stream:
-        stream = dense(chunk, self.name, self.width)
-        values = stream.values
+    def add(self, chunk: Chunk) -> Column:
+        column = dense(chunk, self.name, self.width)
+        values = column.values
         present = ~np.isnan(values)
         count = present.sum(0)
         mean = np.nansum(values, 0) / np.maximum(count, 1)
@@ -39,7 +39,7 @@ class Moments:
         self.count += count
         self.rows += len(values)
         self.binary &= ((values == 0) | (values == 1) | ~present).all(0)
-        return stream
+        return column
 
     @property
     def deviation(self) -> Any:
@@ -63,14 +63,14 @@ class Counts:
         self.name = name
         self.counts: Counter[str] = Counter()
 
-    def add(self, chunk: Chunk) -> Stream:
-        stream = labels(chunk, self.name)
-        found, counts = stream.values.value_counts().flatten()
+    def add(self, chunk: Chunk) -> Column:
+        column = labels(chunk, self.name)
+        found, counts = column.values.value_counts().flatten()
         self.counts.update(dict(zip(found.to_pylist(), counts.to_pylist(), strict=True)))
         if len(self.counts) > MAX_CATEGORIES:
             problem = f"more than the limit of {MAX_CATEGORIES:,} categories; {LEAVE_OUT}"
             raise InputError(f"{chunk.path}: {self.name}: {problem}")
-        return stream
+        return column
 
     def labels(self, least: int = 1) -> list[str]:
         """Those seen `least` times or more, in order."""
@@ -95,18 +95,18 @@ class Counts:
 
 
 class Extents:
-    """The largest magnitude of each element of a sparse stream."""
+    """The largest magnitude of each element of a sparse column."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.largest = np.zeros(0, np.float32)
 
-    def add(self, chunk: Chunk) -> Stream:
-        stream = numbers(chunk, self.name)
-        if (wider := stream.values.shape[1] - len(self.largest)) > 0:
+    def add(self, chunk: Chunk) -> Column:
+        column = numbers(chunk, self.name)
+        if (wider := column.values.shape[1] - len(self.largest)) > 0:
             self.largest = np.pad(self.largest, (0, wider))
-        np.maximum.at(self.largest, stream.values.indices, np.abs(stream.values.data))
-        return stream
+        np.maximum.at(self.largest, column.values.indices, np.abs(column.values.data))
+        return column
 
     def encoder(self, standardize: bool) -> Sparse:
         scaled = np.flatnonzero((self.largest > 1) & standardize)
@@ -115,7 +115,7 @@ class Extents:
 
 
 class Survey:
-    """What one stream holds. Text is numbers if most of its first chunk with any value is."""
+    """What one column holds. Text is numbers if most of its first chunk with any value is."""
 
     def __init__(self, name: str, declared: ColumnType | None = None) -> None:
         self.name, self.declared = name, declared
@@ -125,22 +125,22 @@ class Survey:
 
     def add(self, chunk: Chunk) -> None:
         if self.found is None:
-            stream = chunk[self.name]
-            if stream.is_text and stream.values.null_count == len(stream.values):
-                self._empty_rows += len(stream.values)
+            column = chunk[self.name]
+            if column.is_text and column.values.null_count == len(column.values):
+                self._empty_rows += len(column.values)
                 return
-            self.found = self._begin(stream)
+            self.found = self._begin(column)
         self.sequence |= self.found.add(chunk).starts is not None
 
-    def _begin(self, stream: Stream) -> Moments | Counts | Extents:
-        words = stream.is_text and self.declared is None and not mostly_numbers(stream.values)
+    def _begin(self, column: Column) -> Moments | Counts | Extents:
+        words = column.is_text and self.declared is None and not mostly_numbers(column.values)
         if words or self.declared == "category":
             counts = Counts(self.name)
             counts.counts.update([""] if self._empty_rows else [])
             return counts
-        if stream.is_sparse:
+        if column.is_sparse:
             return Extents(self.name)
-        moments = Moments(self.name, 1 if stream.is_text else stream.values.shape[1])
+        moments = Moments(self.name, 1 if column.is_text else column.values.shape[1])
         moments.rows = self._empty_rows
         return moments
 

@@ -75,11 +75,11 @@ def test_what_cannot_be_a_table_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("module", "limit", "suffix"),
     [
-        (parquet, "MAX_STREAMS", ".parquet"),
+        (parquet, "MAX_COLUMNS", ".parquet"),
         (parquet, "MAX_DENSE_WIDTH", ".parquet"),
-        (arrays, "MAX_STREAMS", ".h5"),
+        (arrays, "MAX_COLUMNS", ".h5"),
         (arrays, "MAX_DENSE_WIDTH", ".h5"),
-        (cntk_text, "MAX_STREAMS", ".ctf"),
+        (cntk_text, "MAX_COLUMNS", ".ctf"),
     ],
 )
 def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch, module, limit, suffix):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from distsess.formats.columns import Chunk
 from distsess.formats.formats import split_chunks
-from distsess.formats.streams import Chunk
 
 
 def rows(share, seed, held, chunk):

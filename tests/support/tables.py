@@ -37,12 +37,12 @@ def read_all(path, numeric=(), **options):
     """Each stream as a list with one entry for each sample."""
     table = {}
     for chunk in read_chunks(Source(path=str(path), **options)):
-        for name in chunk.streams:
-            stream = numbers(chunk, name) if name in numeric else chunk[name]
-            values = stream.values.toarray() if stream.is_sparse else stream.values
+        for name in chunk.columns:
+            column = numbers(chunk, name) if name in numeric else chunk[name]
+            values = column.values.toarray() if column.is_sparse else column.values
             rows = values.tolist()
-            if stream.starts is not None:
-                rows = [rows[a:b] for a, b in zip(stream.starts, stream.starts[1:], strict=False)]
+            if column.starts is not None:
+                rows = [rows[a:b] for a, b in zip(column.starts, column.starts[1:], strict=False)]
             table.setdefault(name, []).extend(rows)
     return table
 

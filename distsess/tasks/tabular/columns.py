@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from distsess.errors import InputError
+from distsess.formats.columns import Chunk, Column, first, row_of, sparse_rows, starts_of
 from distsess.formats.encoders import Categories, Encoder, Input, Numbers, Sparse
-from distsess.formats.streams import Chunk, Stream, first, row_of, sparse_rows, starts_of
 from distsess.tasks.protocols import Columns
 from distsess.tasks.tabular.rows import as_tensor
 
@@ -20,16 +20,16 @@ class EncodedColumns:
     def __init__(
         self, columns: Columns, inputs: Sequence[Input], as_batch: Callable[[list[Any]], Any]
     ) -> None:
-        streams = {
+        parsers = {
             encoder.name: partial(
-                _stream_of, encoder.name, columns[encoder.name], encoder, each.sequence
+                _column_of, encoder.name, columns[encoder.name], encoder, each.sequence
             )
             for each in inputs
             for encoder in each.encoders
         }
         self._size, self._as_batch = len(next(iter(columns.values()))), as_batch
-        chunk = Chunk("the input", "row", 1 + np.arange(self._size), streams)
-        self._streams = [each.encode(chunk) for each in inputs]
+        chunk = Chunk("the input", "row", 1 + np.arange(self._size), parsers)
+        self._encoded = [each.encode(chunk) for each in inputs]
 
     def __len__(self) -> int:
         return self._size
@@ -38,7 +38,7 @@ class EncodedColumns:
         return self.__getitems__([index])
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        return self._as_batch([as_tensor(each.take(np.array(indices))) for each in self._streams])
+        return self._as_batch([as_tensor(each.take(np.array(indices))) for each in self._encoded])
 
 
 def typical_row(inputs: Sequence[Input]) -> Columns:
@@ -59,7 +59,7 @@ def _typical(encoder: Encoder) -> Any:
             return {0: 1.0}
 
 
-def _stream_of(name: str, cells: list[Any], encoder: Encoder, sequence: bool) -> Stream:
+def _column_of(name: str, cells: list[Any], encoder: Encoder, sequence: bool) -> Column:
     """A cell is a number, label, vector or `{index: value}`, or in a sequence a list of those."""
     starts = None
 
@@ -84,8 +84,8 @@ def _stream_of(name: str, cells: list[Any], encoder: Encoder, sequence: bool) ->
     if isinstance(encoder, Sparse):
         indices, entries = np.concatenate(values, axis=1)
         rows = starts_of([pairs.shape[1] for pairs in values])
-        return Stream(sparse_rows(entries, indices.astype(np.int64), rows, None, fault), starts)
-    return Stream(np.stack(values) if convert is _vector else pa.array(values, pa.string()), starts)
+        return Column(sparse_rows(entries, indices.astype(np.int64), rows, None, fault), starts)
+    return Column(np.stack(values) if convert is _vector else pa.array(values, pa.string()), starts)
 
 
 def _is_missing(cell: Any) -> bool:

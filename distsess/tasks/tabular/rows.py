@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distsess.formats.columns import Column
 from distsess.formats.matrices import Matrices
-from distsess.formats.streams import Stream
 
 
 class Steps(NamedTuple):
@@ -43,18 +43,18 @@ class Rows:
         return self.__getitems__([range(len(self))[index]])
 
     def __getitems__(self, indices: Sequence[int]) -> TableBatch:
-        tensors = [as_tensor(stream) for stream in self.matrices.take(indices)]
+        tensors = [as_tensor(column) for column in self.matrices.take(indices)]
         targets, inputs = tensors[: self.targets], tensors[self.targets :]
         return TableBatch(inputs, targets, self.unscorable, self.unknown_as_zero)
 
 
-def as_tensor(stream: Stream) -> Tensor | Steps:
-    if stream.is_sparse:
-        rows = stream.values.tocoo()
+def as_tensor(column: Column) -> Tensor | Steps:
+    if column.is_sparse:
+        rows = column.values.tocoo()
         places, values = torch.from_numpy(np.stack(rows.coords)), torch.from_numpy(rows.data)
         values = torch.sparse_coo_tensor(places, values, rows.shape, check_invariants=False)
     else:
-        values = torch.from_numpy(stream.values)
-    if stream.starts is None:
+        values = torch.from_numpy(column.values)
+    if column.starts is None:
         return values
-    return Steps(values, torch.from_numpy(np.diff(stream.starts)))
+    return Steps(values, torch.from_numpy(np.diff(column.starts)))

@@ -9,8 +9,8 @@ import numpy as np
 from distsess.config.sections import Section
 from distsess.errors import InputError
 from distsess.formats.cells import in_order, labels, numbers
+from distsess.formats.columns import ANEW, Chunk, Column, folded
 from distsess.formats.encoders import Input
-from distsess.formats.streams import ANEW, Chunk, Stream, folded
 from distsess.formats.survey import (
     MAX_CATEGORIES,
     ColumnType,
@@ -34,9 +34,9 @@ class Schema(Section):
     unknown_as_zero: bool = True
     """In runs begun in format 1, an unknown class adds 0 to the losses that steer the run."""
 
-    def encode(self, chunk: Chunk, with_targets: bool) -> list[Stream]:
+    def encode(self, chunk: Chunk, with_targets: bool) -> list[Column]:
         """The targets, then the inputs."""
-        if self.numbered and chunk.numbered and len(chunk.streams) != len(self.numbered):
+        if self.numbered and chunk.numbered and len(chunk.columns) != len(self.numbered):
             self._check_that_none_has_moved(chunk)
         targets = self.targets if with_targets else []
         return [t.encode(chunk) for t in targets] + [each.encode(chunk) for _, each in self.inputs]
@@ -52,10 +52,10 @@ class Schema(Section):
 
     def _check_that_none_has_moved(self, chunk: Chunk) -> None:
         """Only targets at the end can be left out without moving another column."""
-        differing = set(map(folded, chunk.streams.keys() ^ set(self.numbered)))
+        differing = set(map(folded, chunk.columns.keys() ^ set(self.numbered)))
         if differing - {folded(target.name) for target in self.targets}:
             raise InputError(
-                f"{chunk.path}: {len(chunk.streams)} columns, where the training file has "
+                f"{chunk.path}: {len(chunk.columns)} columns, where the training file has "
                 f"{len(self.numbered)}. With no header they are matched by position, so keep "
                 "them all; to predict, a target's cells may be empty"
             )
@@ -74,12 +74,12 @@ def fit_schema(chunks: Iterator[Chunk], options: Options) -> Schema:
         for group, names in (options.inputs or {}).items()
     }
     unused = targets.keys() | {head.spelling(name) for name in options.ignore}
-    used = list(chain(*groups.values())) or [name for name in head.streams if name not in unused]
+    used = list(chain(*groups.values())) or [name for name in head.columns if name not in unused]
     for name in targets.keys() & used:
         raise InputError(f"task.inputs: {name!r} is a target")
     surveys = {name: Survey(name, types.get(name)) for name in used}
     for chunk in chain([head], chunks):
-        for late in set() if groups else chunk.streams.keys() - head.streams.keys():
+        for late in set() if groups else chunk.columns.keys() - head.columns.keys():
             problem = (
                 f"the stream {late!r} is missing; list the others in `inputs` to do without it"
             )
@@ -97,7 +97,7 @@ def fit_schema(chunks: Iterator[Chunk], options: Options) -> Schema:
             for group, names in groups.items()
         ],
         targets=[survey.target(options.loss) for survey in targets.values()],
-        numbered=list(head.streams) if head.numbered else [],
+        numbered=list(head.columns) if head.numbered else [],
         unknown_as_zero=False,
     )
 
@@ -114,10 +114,10 @@ class _TargetSurvey(Survey):
         super().add(chunk)
         if self.found is None or isinstance(self.found, Counts):
             return
-        stream = numbers(chunk, self.name)
-        scalar = not stream.is_sparse and stream.values.shape[1] == 1
-        self._one_hot = self._one_hot and not scalar and bool(is_one_hot(stream).all())
-        if self._whole is not None and scalar and not np.nansum(stream.values % 1):
+        column = numbers(chunk, self.name)
+        scalar = not column.is_sparse and column.values.shape[1] == 1
+        self._one_hot = self._one_hot and not scalar and bool(is_one_hot(column).all())
+        if self._whole is not None and scalar and not np.nansum(column.values % 1):
             self._whole.update(labels(chunk, self.name).values.unique().to_pylist())
             if len(self._whole) <= _MOST_NUMBERED_CLASSES:
                 return

@@ -13,9 +13,9 @@ from distsess.config.sections import Section
 from distsess.control.sums import Sum, Sums
 from distsess.engine import metrics
 from distsess.formats.cells import labels, numbers
+from distsess.formats.columns import Chunk, Column, first, row_of, warn_once
 from distsess.formats.encoders import codes_of, dense
 from distsess.formats.memory import check_room
-from distsess.formats.streams import Chunk, Stream, first, row_of, warn_once
 from distsess.tasks.tabular.options import Loss
 
 
@@ -32,24 +32,24 @@ class Classes(Section):
     def width(self) -> int:
         return len(self.labels)
 
-    def encode(self, chunk: Chunk) -> Stream:
+    def encode(self, chunk: Chunk) -> Column:
         """Each sample's class, or -1 for one that the training data does not hold."""
         if self.one_hot:
-            stream = numbers(chunk, self.name)
-            stream = stream if stream.is_sparse else dense(chunk, self.name, self.width)
-            _refuse(chunk, self.name, stream, ~is_one_hot(stream), "expected one 1 among zeros")
-            codes = stream.values.argmax(axis=1).astype(np.int64)
+            column = numbers(chunk, self.name)
+            column = column if column.is_sparse else dense(chunk, self.name, self.width)
+            _refuse(chunk, self.name, column, ~is_one_hot(column), "expected one 1 among zeros")
+            codes = column.values.argmax(axis=1).astype(np.int64)
             codes[codes >= self.width] = -1
         else:
-            stream = labels(chunk, self.name)
-            _refuse(chunk, self.name, stream, np.asarray(stream.values) == "", _MISSING)
-            codes = codes_of(stream, pa.array(self.labels, pa.string()))
+            column = labels(chunk, self.name)
+            _refuse(chunk, self.name, column, np.asarray(column.values) == "", _MISSING)
+            codes = codes_of(column, pa.array(self.labels, pa.string()))
         if (row := first(codes < 0)) is not None:
-            label = "this class" if self.one_hot else repr(stream.values[row].as_py()[:40])
+            label = "this class" if self.one_hot else repr(column.values[row].as_py()[:40])
             problem = f"{label} is not in the training data, so it always counts as a miss"
             problem += ", and is left out of the loss" if self.loss == "cross_entropy" else ""
             warn_once(chunk.path, self.name, chunk.fault(self.name, row, problem))
-        return Stream(codes[:, None])
+        return Column(codes[:, None])
 
     def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Sum, Sums]:
         """The loss and the metrics. A class that has no output has no cross-entropy."""
@@ -85,10 +85,10 @@ class Quantities(Section):
     def width(self) -> int:
         return len(self.mean)
 
-    def encode(self, chunk: Chunk) -> Stream:
-        stream = numbers(chunk, self.name)
-        if stream.is_sparse:
-            rows = stream.values.copy()
+    def encode(self, chunk: Chunk) -> Column:
+        column = numbers(chunk, self.name)
+        if column.is_sparse:
+            rows = column.values.copy()
             if (entry := first(rows.indices >= self.width)) is not None:
                 problem = (
                     f"{rows.indices[entry]} is no index in the training data, so it is left out"
@@ -102,11 +102,11 @@ class Quantities(Section):
             values = rows.toarray()
         else:
             values = dense(chunk, self.name, self.width).values
-        _refuse(chunk, self.name, stream, np.isnan(values), _MISSING)
+        _refuse(chunk, self.name, column, np.isnan(values), _MISSING)
         if self.loss == "binary_cross_entropy":
             problem = "binary_cross_entropy needs values from 0 to 1"
-            _refuse(chunk, self.name, stream, (values < 0) | (values > 1), problem)
-        return Stream(values)
+            _refuse(chunk, self.name, column, (values < 0) | (values > 1), problem)
+        return Column(values)
 
     def measure(self, output: Tensor, target: Tensor, prefix: str) -> tuple[Sum, Sums]:
         """The loss and the metrics."""
@@ -139,8 +139,8 @@ Target = Annotated[Classes | Quantities, Field(discriminator="kind")]
 _MISSING = "the target is missing"
 
 
-def is_one_hot(stream: Stream) -> Any:
-    return ((stream.values != 0).sum(axis=1) == 1) & (stream.values.sum(axis=1) == 1)
+def is_one_hot(column: Column) -> Any:
+    return ((column.values != 0).sum(axis=1) == 1) & (column.values.sum(axis=1) == 1)
 
 
 def _elementwise(loss: Loss, output: Tensor, target: Tensor) -> Sum:
@@ -149,8 +149,8 @@ def _elementwise(loss: Loss, output: Tensor, target: Tensor) -> Sum:
     return metrics.binary_cross_entropy(output.sigmoid(), target)
 
 
-def _refuse(chunk: Chunk, name: str, stream: Stream, bad: Any, problem: str) -> None:
-    if stream.starts is not None and (sample := first(np.diff(stream.starts) > 1)) is not None:
-        raise chunk.fault(name, stream.starts[sample], "a target must have one step in a sequence")
+def _refuse(chunk: Chunk, name: str, column: Column, bad: Any, problem: str) -> None:
+    if column.starts is not None and (sample := first(np.diff(column.starts) > 1)) is not None:
+        raise chunk.fault(name, column.starts[sample], "a target must have one step in a sequence")
     if (row := first(bad)) is not None:
         raise chunk.fault(name, row, problem)

@@ -11,10 +11,10 @@ from distsess.config.sections import parse_section
 from distsess.control.sums import Sum, Sums
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.formats.columns import Chunk
 from distsess.formats.formats import format_of, read_chunks, split_chunks
 from distsess.formats.matrices import Matrices
 from distsess.formats.source import Reader, Source
-from distsess.formats.streams import Chunk
 from distsess.tasks.assets import FromAsset
 from distsess.tasks.protocols import Columns
 from distsess.tasks.registry import import_object

@@ -1,4 +1,4 @@
-"""What every table reader yields: chunks of samples, as named streams."""
+"""What every table reader yields: chunks of samples, as named columns."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from scipy import sparse
 
 from distsess.errors import InputError, suggestion
 
-MAX_STREAMS = 100_000
+MAX_COLUMNS = 100_000
 MAX_DENSE_WIDTH = 1_000_000
 MAX_SPARSE_WIDTH = 100_000_000
 CHUNK_VALUES = 1_000_000
@@ -34,8 +34,8 @@ _warned: set[tuple[str, str]] = set()
 
 
 @dataclass(frozen=True)
-class Stream:
-    """One column or vector of a run of samples."""
+class Column:
+    """One named part of each sample in a run: a cell, a vector or a sequence. CNTK's stream."""
 
     values: Any
     """One row for each step: a 2-D array, a CSR array, or Arrow strings. NaN or null is missing."""
@@ -50,9 +50,9 @@ class Stream:
     def is_sparse(self) -> bool:
         return bool(sparse.issparse(self.values))
 
-    def take(self, samples: Indices) -> "Stream":
+    def take(self, samples: Indices) -> "Column":
         steps, starts = (samples, None) if self.starts is None else spans(self.starts, samples)
-        return Stream(self.values.take(steps) if self.is_text else self.values[steps], starts)
+        return Column(self.values.take(steps) if self.is_text else self.values[steps], starts)
 
 
 @dataclass(frozen=True)
@@ -63,34 +63,34 @@ class Chunk:
     unit: str
     places: Indices
     """The line or row of each sample, from 1."""
-    streams: Mapping[str, Callable[[], Stream]]
-    """Parsed on demand, so that a stream that nobody uses costs nothing and cannot fail."""
+    columns: Mapping[str, Callable[[], Column]]
+    """Parsed on demand, so that a column that nobody uses costs nothing and cannot fail."""
     hint: str = ""
-    """What the reader assumed that could explain a stream's absence."""
+    """What the reader assumed that could explain a column's absence."""
     numbered: bool = False
     """Whether the file names no column, so that each is known by its position."""
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, name: str) -> Stream:
-        return self.streams[self.spelling(name)]()
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[self.spelling(name)]()
 
     def spelling(self, name: str) -> str:
-        """The file's own name for a stream."""
-        if found := name if name in self.streams else self._by_folded_name.get(folded(name)):
+        """The file's own name for a column."""
+        if found := name if name in self.columns else self._by_folded_name.get(folded(name)):
             return found
-        names = list(self.streams)
+        names = list(self.columns)
         advice = suggestion(name, names if len(names) <= 30 else [*names[:15], *names[-15:]])
         message = f"{self.path}: no column or stream {name!r}; {advice}"
         raise InputError(f"{message}\n{self.hint}".strip())
 
     def take(self, samples: Indices) -> Self:
-        def taken(name: str) -> Stream:
-            return self.streams[name]().take(samples)
+        def taken(name: str) -> Column:
+            return self.columns[name]().take(samples)
 
-        streams = {name: partial(taken, name) for name in self.streams}
-        return replace(self, places=self.places[samples], streams=streams)
+        columns = {name: partial(taken, name) for name in self.columns}
+        return replace(self, places=self.places[samples], columns=columns)
 
     def fault(self, name: str, step: int, problem: str) -> InputError:
         starts = self[name].starts
@@ -99,11 +99,11 @@ class Chunk:
 
     @cached_property
     def _by_folded_name(self) -> dict[str, str]:
-        return {folded(name): name for name in reversed(list(self.streams))}
+        return {folded(name): name for name in reversed(list(self.columns))}
 
 
 def warn_once(path: str, name: str, problem: InputError) -> None:
-    """A stream that is odd in one chunk tends to be so in all of them, and in every pass."""
+    """A column that is odd in one chunk tends to be so in all of them, and in every pass."""
     if (path, name) not in _warned:
         _warned.add((path, name))
         logging.getLogger("distsess").warning("%s", problem)
