@@ -9,7 +9,7 @@ from distsess.control.criterion import Criterion
 from distsess.control.events import Cause, Event, Validated
 from distsess.control.plan import Plan
 from distsess.control.reporter import Reporter
-from distsess.control.result import Rollback, Validation
+from distsess.control.result import Rollback
 from distsess.control.state import Centre, State, Window
 from distsess.control.stoppers import budget_ends, out_of_patience
 from distsess.control.timeline import Progress
@@ -206,12 +206,9 @@ class Judge:
         )
 
     def _announce(self, readings: list[float], centre: Centre, improved: bool, index: int) -> Event:
-        state, at = self._state, self._state.progress
+        state = self._state
         assert centre.value is not None and state.candidate
         state.verdicts += 1
-        state.validations.append(
-            Validation(at.epoch, at.update, state.spent.updates, readings, centre.value, improved)
-        )
         whole = self._plan.evaluation(self._config.split).epoch_end(Progress())
         return self._reporter.event(
             Validated,

@@ -10,7 +10,7 @@ from typing import Any
 
 from distsess.config.durations import Clock
 from distsess.config.keys import Config
-from distsess.control.result import Rollback, Skip, SkipCause, Spent, Validation
+from distsess.control.result import Rollback, Skip, SkipCause, Spent
 from distsess.control.spikes import Peaks
 from distsess.control.sums import Sums
 from distsess.control.timeline import Progress
@@ -100,14 +100,12 @@ class JudgeFields:
     window: Window | None = None
     candidate: Centre | None = None
     verdicts: int = 0
-    """How many windows have been judged by their readings."""
+    """How many windows have been judged by their readings. The history lists them."""
     misses: int = 0
     plateaus: list[int] = field(default_factory=list)
     """The candidate's key at each roll-back for a plateau."""
     divergences: list[int] = field(default_factory=list)
     """The update of progress at each divergence."""
-    validations: list[Validation] = field(default_factory=list)
-    """A record only: no decision reads it."""
     rollbacks: list[Rollback] = field(default_factory=list)
     test: dict[str, float] | None = None
 

@@ -115,7 +115,6 @@ def list_commits(folder: Folder) -> list[Stamp]:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     body = {"format_version": FORMAT_VERSION, **_adapter().dump_python(manifest)}
-    del body["state"]["validations"]  # they grow with the run, and the history has them
     text = json.dumps(body, separators=(",", ":")).encode()
     return _sealed(text)
 
@@ -143,7 +142,7 @@ def _upgrade_format_1(body: dict[str, Any]) -> None:
     tracking["experiment"] = tracking["experiment"][:MAX_NAME]  # MLflow refused a longer one
     body["config"]["stop"]["max_skips"] = 10
     body["config"]["optimizer"]["skip_spikes"] = body["recipe"]["optimizer.skip_spikes"] = False
-    body["state"]["verdicts"] = len(body["state"]["validations"])
+    body["state"]["verdicts"] = len(body["state"].pop("validations"))
 
 
 def _sealed(text: bytes) -> bytes:

@@ -26,7 +26,7 @@ SIZES = {"train": 20, "validation": 1}
 
 
 def by_window(*values):
-    return lambda script, *_: values[len(script.state.validations)]
+    return lambda script, *_: values[script.state.verdicts]
 
 
 def falling(script, *_):
@@ -34,7 +34,7 @@ def falling(script, *_):
 
 
 def verdicts(script):
-    return [validation.improved for validation in script.state.validations]
+    return [validation.improved for validation in script.validations]
 
 
 def test_replicas_that_start_with_no_weights_restore_only_those_to_go_on_from():
@@ -48,9 +48,8 @@ def test_replicas_that_start_with_no_weights_restore_only_those_to_go_on_from():
     assert script.commands[0] is restores[0] and [each.key for each in restores] == [0, 20]
 
 
-def test_windows_are_numbered_without_the_list_of_validations():
-    script = Script(falling, SIZES, stop={"max_epochs": 3})
-    script.run(lambda command: script.state.validations.clear())
+def test_windows_are_numbered_from_zero():
+    script = Script(falling, SIZES, stop={"max_epochs": 3}).run()
     assert [event.index for event in script.of(Validated)] == [0, 1, 2]
 
 
@@ -100,7 +99,7 @@ def test_the_margin_is_a_share_of_the_magnitude(goal, values):
 )
 def test_training_and_validation_must_both_improve(goal, pairs, expected):
     script = Script(
-        lambda script, split, _: pairs[len(script.state.validations)][split != "train"],
+        lambda script, split, _: pairs[script.state.verdicts][split != "train"],
         SIZES,
         validation={"goal": goal, "require_train": True, "min_improvement": 0, "patience": None},
         stop={"max_epochs": 4},
@@ -114,7 +113,7 @@ def test_the_paired_test_agrees_with_scipy(seed):
     old = [draw.gauss(10, 3) for _ in range(9)]
     new = [value - draw.gauss(0.3, 0.5) for value in old]
     script = Script(
-        lambda script, _, at: (old, new)[len(script.state.validations)][at.updates],
+        lambda script, _, at: (old, new)[script.state.verdicts][at.updates],
         {"train": 20, "validation": 9},
         validation={"confidence": 0.95, "min_improvement": 0},
         stop={"max_epochs": 2},
@@ -128,7 +127,7 @@ def test_the_paired_test_turns_at_scipys_p_value(offset, significant):
     old, new = [5.0, 7.0, 6.0], [4.0, 6.5, 5.9]
     confidence = 1 - stats.ttest_rel(old, new, alternative="greater").pvalue + offset
     script = Script(
-        lambda script, _, at: (old, new)[len(script.state.validations)][at.updates],
+        lambda script, _, at: (old, new)[script.state.verdicts][at.updates],
         {"train": 20, "validation": 3},
         validation={"confidence": confidence},
         stop={"max_epochs": 2},
@@ -169,7 +168,7 @@ def test_a_new_candidate_is_tested_afresh():
 def test_a_budget_between_points_closes_with_a_window(stop, updates, samples, readings):
     script = Script(falling, {"train": 400, "validation": 1}, batch={"size": 4}, stop=stop).run()
     assert (script.state.spent.updates, script.state.spent.samples) == (updates, samples)
-    (validation,) = script.state.validations
+    (validation,) = script.validations
     assert (validation.update, len(validation.readings)) == (updates, readings)
 
 
@@ -185,7 +184,7 @@ def test_a_time_budget_closes_with_one_reading():
     script.run()
     assert script.commits[-1][1] == Commit("finished", "max_time")
     assert script.state.candidate.key == script.state.spent.updates
-    assert len(script.state.validations[0].readings) == 1
+    assert len(script.validations[0].readings) == 1
 
 
 def test_the_cap_ends_a_run_that_would_roll_back_for_ever():
@@ -238,7 +237,7 @@ def test_a_reading_that_is_not_finite_is_a_divergence():
         stop={"max_epochs": 2},
     ).run()
     assert [event.cause for event in script.of(RolledBack)] == ["divergence"]
-    assert all(map(math.isfinite, script.state.validations[-1].readings))
+    assert all(map(math.isfinite, script.validations[-1].readings))
 
 
 def test_an_unknown_metric_names_the_nearest():
@@ -275,7 +274,7 @@ def test_the_verdict_comes_before_the_checkpoint_at_one_position():
     script = Script(falling, SIZES, checkpoint={"every": "20 updates"}, stop={"max_epochs": 2})
     script.run(lambda c: isinstance(c, Commit) and script.coordinator.interrupt("test"))
     assert script.commits[0] == (20, Commit("running"))
-    assert len(script.committed["validations"]) == 1
+    assert script.committed["verdicts"] == 1
 
 
 def test_epoch_summaries_are_exact_means():
@@ -347,7 +346,8 @@ def test_kills_and_leg_lengths_change_nothing(settings, faults, seed, kills, sec
         summaries = {e.spent.updates: (e.index, e.metrics) for e in script.of(Trained)}
         timeless = replace(state, spent=replace(state.spent, seconds=0), tallies={}, window=None)
         skips = {e.spent.updates: (e.epoch, e.update, e.samples) for e in script.of(Skipped)}
-        return timeless, summaries, skips
+        verdicts = [(e.spent.updates, e.readings, e.value, e.improved) for e in script.validations]
+        return timeless, summaries, skips, verdicts
 
     unbroken, killed = start(), start()
     killed.seconds = seconds
@@ -361,4 +361,6 @@ def test_kills_and_leg_lengths_change_nothing(settings, faults, seed, kills, sec
     assert state.candidate and state.test
     assert len(state.rollbacks) <= stop["max_rollbacks"]
     assert state.spent.samples <= (stop["max_samples"] or math.inf)
-    assert all(0 < len(v.readings) <= settings["validation"]["readings"] for v in state.validations)
+    assert all(
+        0 < len(v.readings) <= settings["validation"]["readings"] for v in unbroken.validations
+    )

@@ -51,7 +51,7 @@ def test_skips_at_a_centre_and_an_epochs_end_keep_windows_and_summaries():
     script = scripted()
     script.bad = {16, 19}
     script.run()
-    first = script.state.validations[0]
+    first = script.validations[0]
     assert first.readings == [1000 - 10 * age for age in (14, 15, 16, 16, 17, 18, 18)]
     assert script.candidates[0] == [20, 1, 17, 16]
     means = [event.metrics["loss"] for event in script.of(EpochEnded)]

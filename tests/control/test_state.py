@@ -1,3 +1,4 @@
+import json
 import pickle
 import sys
 from collections import defaultdict
@@ -68,3 +69,17 @@ def test_the_state_travels_without_its_owners():
     reached = eventful().run().state
     sent = pickle.dumps(reached)
     assert pickle.loads(sent) == reached and b"Plan" not in sent
+
+
+def test_the_state_does_not_grow_with_validations_or_commits():
+    def stored_values(epochs):
+        script = Script(
+            lambda script, *_: -script.age,
+            {"train": 2, "validation": 1},
+            checkpoint={"every": "1 updates"},
+            stop={"max_epochs": epochs},
+        ).run()
+        assert len(script.validations) == epochs <= len(script.commits)
+        return json.dumps(script.committed).count(",")
+
+    assert stored_values(50) == stored_values(5)

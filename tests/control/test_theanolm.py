@@ -48,7 +48,7 @@ def test_decisions_match(scenario, reloading):
     script.run(lambda command: reloading and reload(script, command))
     state = script.state
     verdicts = [
-        [v.spent_updates, v.epoch, v.update, v.value, v.improved] for v in state.validations
+        [v.spent.updates, v.epoch, v.update, v.value, v.improved] for v in script.validations
     ]
     assert verdicts == scenario["verdicts"]
     assert script.candidates == scenario["candidates"]
@@ -70,6 +70,6 @@ def test_validation_points_match(updates, per_epoch, points):
         validation={"per_epoch": per_epoch, "patience": None},
         stop={"max_epochs": 1},
     ).run()
-    assert [validation.update for validation in script.state.validations] == points
+    assert [validation.update for validation in script.validations] == points
     near = [u for u in range(1, updates + 1) if any(0 <= point - u < 7 for point in points)]
     assert taken == near

@@ -20,6 +20,7 @@ from distsess.control.commands import (
     Train,
 )
 from distsess.control.coordinator import Coordinator
+from distsess.control.events import Validated
 from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.state import State
@@ -35,7 +36,7 @@ class Script:
         sections.setdefault("batch", {"size": 1})
         self.plan = Plan(Config(run_dir="unused", **sections), samples)
         self.reading, self.cadences, self.statistic = reading, cadences, statistic
-        self.events, self.commands, self.candidates = [], [], []
+        self.events, self.commands, self.candidates, self.validations = [], [], [], []
         self.diverge_at, self.seconds, self.callback = set(), 0.01, lambda event: None
         self.bad, self.ruined_from = set(), None  # samples that are not finite; an age
         self.level = lambda spent, samples: 1.0
@@ -55,6 +56,7 @@ class Script:
             cadences=self.cadences,
             loaded=loaded,
         )
+        del self.validations[self.state.verdicts :]
 
     @property
     def state(self):
@@ -75,6 +77,8 @@ class Script:
         events = self.coordinator.record(command, self._outcome(command), self.seconds)
         while events:
             self.events.append(event := events.pop(0))
+            if isinstance(event, Validated):
+                self.validations.append(event)
             if request := self.callback(event):
                 events += self.coordinator.request(request)
         if (best := self.state.candidate) is not before:
