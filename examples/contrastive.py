@@ -16,10 +16,10 @@ class Contrastive(ds.Task):
     def dataset(self, split):
         points = torch.randn(600, 16)
         chosen = {"train": slice(500), "validation": slice(500, 600)}.get(split)
-        return chosen and torch.utils.data.TensorDataset(torch.arange(600)[chosen], points[chosen])
+        return chosen and torch.utils.data.TensorDataset(points[chosen], torch.arange(600)[chosen])
 
     def measure(self, model, batch):
-        index, points = batch
+        points, index = batch
         one, other = (
             functional.normalize(model(points + torch.randn_like(points) / 4)) for _ in range(2)
         )

@@ -40,6 +40,9 @@ class Counting(ds.Task):
             sums |= {"prompt": ds.Rows(prompts), "written": ds.Rows(self.write(model, prompts))}
         return sums
 
+    def predict(self, model, batch):
+        return model(**batch[1]).logits
+
     def write(self, model, prompts):
         tokens = self.tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
         end = self.tokenizer.eos_token_id

@@ -61,6 +61,9 @@ class Reviews(ds.Task):
             means["auc"] = roc_auc_score(sums["label"].values, sums["score"].values)
         return means
 
+    def predict(self, model, batch):
+        return model(**batch[0]).logits.softmax(1)[:, 1]
+
 
 class Thaw(ds.Hook):
     def __init__(self, at):

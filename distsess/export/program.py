@@ -1,18 +1,20 @@
 """A user's `Task.predict` as a `torch.export` program, which runs without the user's code."""
 
+import copy
 import io
 import re
 import sys
 import threading
-from collections.abc import Mapping
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stderr, suppress
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
+from torch.utils._pytree import keystr, tree_map_with_path
 
 from distsess.candidate import LoadedRun
 from distsess.engine.datasets import open_datasets
@@ -30,11 +32,10 @@ class _Predictor(torch.nn.Module):
         super().__init__()
         self.model = model
         self._predict = task.predict
-        leaves, self._layout = tree_flatten_with_path(pattern)
-        self._names = [_name(path) for path, _ in leaves]
+        self._pattern = _with_leaves(pattern, lambda name, leaf: None)
 
     def forward(self, inputs: Tensors) -> Tensors:
-        batch = tree_unflatten([inputs.get(name) for name in self._names], self._layout)
+        batch = _with_leaves(self._pattern, lambda name, _: inputs.get(name))
         return _named(self._predict(self.model, batch))
 
 
@@ -123,14 +124,35 @@ def _check(module: torch.nn.Module, inputs: list[Tensors], outputs: list[Tensors
 
 
 def _tensors(batch: Any) -> Tensors:
-    leaves, _ = tree_flatten_with_path(batch)
-    named = {_name(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+    leaves: dict[str, Any] = {}
+    _with_leaves(batch, leaves.__setitem__)
+    named = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
     return {name: named[name] for name in sorted(named)}  # the order that the loader keeps
 
 
-def _name(path: Any) -> str:
+def _with_leaves(batch: Any, change: Callable[[str, Any], Any], within: str = "") -> Any:
+    """A copy with `change(name, leaf)` for each leaf, also where torch's own walk does not look."""
+
+    def visit(path: Any, leaf: Any) -> Any:
+        place = within + keystr(path)
+        if isinstance(leaf, UserDict):  # as transformers' BatchEncoding is
+            leaf = copy.copy(leaf)
+            leaf.data = _with_leaves(leaf.data, change, place)
+        elif is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for name in (field.name for field in fields(leaf)):  # it may be frozen
+                value = _with_leaves(getattr(leaf, name, None), change, f"{place}.{name}")
+                object.__setattr__(leaf, name, value)
+        else:
+            return change(_name(place), leaf)
+        return leaf
+
+    return tree_map_with_path(visit, batch)
+
+
+def _name(place: str) -> str:
     """`batch["ids"]` is `ids`, `batch[0]` is `input_0` and a bare tensor is `input`."""
-    name = "_".join(re.findall(r"\w+", keystr(path)))
+    name = "_".join(re.findall(r"\w+", place))
     return name if name.isidentifier() else f"input_{name}".rstrip("_")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -143,6 +144,31 @@ def test_a_users_predict_takes_named_tensors_of_any_length(work, out):
     assert model.metadata.get_input_schema().input_names() == ["ids", "mask"]
     found = model.predict({name: batch[name].numpy() for name in ("mask", "ids")})
     np.testing.assert_equal(found, {name: value.numpy() for name, value in expected.items()})
+
+
+@dataclass(frozen=True)
+class Pair:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+class Pairs(Regression):
+    def collate(self, samples):
+        return Pair(*torch.utils.data.default_collate(samples))
+
+    def measure(self, model, batch):
+        return super().measure(model, (batch.x, batch.y))
+
+    def predict(self, model, batch):
+        return model(batch.x)
+
+
+def test_a_dataclass_gives_the_inputs_the_names_of_its_fields(work, out):
+    x = torch.randn(7, 4)
+    expected = ds.load(train(work, Pairs()), Pairs())(x).detach()
+    model = load(export_alone(work, out, "mlflow", Pairs()))
+    assert model.metadata.get_input_schema().input_names() == ["x"]
+    np.testing.assert_array_equal(model.predict({"x": x.numpy()}), expected)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ import torch
 
 import distsess as ds
 from distsess.control.events import Logged
+from distsess.export.formats import export_run
 from distsess.store.record import read_run
+from tests.export.test_mlflow_model import load
 from tests.support.outside import ROOT
 
 pytestmark = pytest.mark.slow
@@ -63,6 +65,13 @@ def test_the_classifier_thaws_its_encoder_and_is_chosen_by_auc(tmp_path):
         signs = (scores[good][:, None] - scores[~good]).sign().double()
         assert (len(scores), verdict.value) == (160, pytest.approx((1 + signs.mean().item()) / 2))
     assert result.candidate.value == max(verdict.value for verdict in verdicts)
+
+    tokens, _ = task.collate([("the plot was not dull", 1), ("good", 1)])
+    expected = ds.load(config.run_dir, task)(**tokens).logits.softmax(1)[:, 1].tolist()
+    export_run(config.run_dir, tmp_path / "served", "mlflow", task)
+    served = load(str(tmp_path / "served"))
+    found = served.predict({f"input_0_{name}": each.numpy() for name, each in tokens.items()})
+    assert found.tolist() == pytest.approx(expected, rel=1e-4)
 
 
 def test_generated_text_is_logged_at_each_validation(tmp_path):
