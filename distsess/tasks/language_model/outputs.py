@@ -1,6 +1,7 @@
 """Output layers. Called with features they give log-probabilities; `losses` is the quick path."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distsess.tasks.language_model.workspace import Workspace
+from distsess.engine.memory import Block
 
 # Without gradients, logits are made this many at a time: about a CPU's last cache.
 _LOGITS_AT_ONCE = {"cpu": 2**22, "gpu": 2**27}
 # float32 reaches 2 ** ±126, which leaves room for the backward pass's products.
 _SAFE_BITS = 50
+
+
+class Workspace(threading.local):
+    """One large CPU matrix, reused from step to step."""
+
+    def __init__(self) -> None:
+        self._block = Block(headroom=0.25)  # batches differ in their number of targets
+
+    def matrix(self, rows: int, columns: int, like: Tensor) -> Tensor:
+        """Uninitialised. Each row starts on a cache line, where MKL fills it 1.4 times as fast."""
+        stride = columns + -columns % 16
+        size = rows * stride * like.element_size()
+        if torch.compiler.is_compiling() or not like.is_cpu or not size:
+            return like.new_empty(rows, stride)[:, :columns]
+        memory = torch.from_numpy(self._block.lend(size))
+        return memory.view(like.dtype).view(rows, stride)[:, :columns]
+
+
 _WORKSPACE = Workspace()
 
 

@@ -1,5 +1,6 @@
-"""The arguments of the `tabular` task."""
+"""The arguments of the `tabular` task, and its defaults."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -7,9 +8,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from distsess.config.sections import Section
 from distsess.formats.source import MAX_NAME, Name, Reader, Source
 from distsess.formats.survey import ColumnType
-from distsess.tasks.tabular.layers import Activation, LayersOrSizes
+from distsess.tasks.tabular.layers import Activation, Layer, LayersOrSizes
 
 Loss = Literal["cross_entropy", "binary_cross_entropy", "squared_error"]
+_WIDTH, _DROPOUT = 128, 0.1
+_WINDOW_GAP = 25  # updates; an epoch of a small table is too short to show progress
 
 
 def _listed(names: Any) -> Any:
@@ -70,3 +73,22 @@ class Options(Section):
     def sources(self) -> dict[str, Source]:
         named = {"train": self.train, "validation": self.validation, "test": self.test}
         return {split: s.over(self.reader) for split, s in (named | self.splits).items() if s}
+
+
+def default_layers(sequences: bool) -> list[Layer]:
+    """Part of the stored format: a run with `layers: null` is rebuilt from these."""
+    recurrent = [Layer(type="embedding", size=64), Layer(type="lstm", size=64)]
+    block = [Layer(size=_WIDTH), Layer(type="dropout", rate=_DROPOUT)]
+    return (recurrent if sequences else []) + block * 2
+
+
+def default_settings(rows: int, batch: int | None, metric: str) -> dict[str, Any]:
+    """What suits tables in general. It depends only on a table's size and kind."""
+    batch = batch or min(512, max(32, 2 ** round(math.log2(rows) / 2)))
+    epochs_between = math.ceil(_WINDOW_GAP / math.ceil(rows / batch))
+    return {
+        "batch": {"size": batch},
+        "optimizer": {"name": "adamw", "lr": 0.003},
+        "validation": {"metric": metric, "every": f"{epochs_between} epochs", "patience": 4},
+        "stop": {"max_epochs": 100 * epochs_between},
+    }

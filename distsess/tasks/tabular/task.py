@@ -19,10 +19,9 @@ from distsess.tasks.assets import FromAsset
 from distsess.tasks.protocols import Columns
 from distsess.tasks.registry import import_object
 from distsess.tasks.tabular.columns import EncodedColumns, typical_row
-from distsess.tasks.tabular.defaults import default_layers, default_settings
 from distsess.tasks.tabular.layers import Layer, parse_sizes
 from distsess.tasks.tabular.network import build_network
-from distsess.tasks.tabular.options import Options
+from distsess.tasks.tabular.options import Options, default_layers, default_settings
 from distsess.tasks.tabular.rows import Rows, TableBatch
 from distsess.tasks.tabular.schema import Schema, fit_schema
 from distsess.tasks.tabular.targets import Classes

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from distsess.tasks.language_model import outputs
-from distsess.tasks.language_model.outputs import AdaptiveSoftmax, Softmax
+from distsess.tasks.language_model.outputs import AdaptiveSoftmax, Softmax, Workspace
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -92,3 +92,16 @@ def test_an_adaptive_cluster_with_no_target_still_has_a_gradient(targets):
     layer.losses(torch.randn(len(targets), 16), targets).sum().backward()
     assert all(parameter.grad is not None for parameter in layer.parameters())
     assert not any(parameter.grad.any() for parameter in layer.clusters.tail.parameters())
+
+
+def test_memory_is_reused_only_once_nothing_shares_it():
+    workspace, like = Workspace(), torch.empty(0)
+    first = workspace.matrix(8, 37, like).fill_(1)
+    address, alias = first.data_ptr(), first.detach()[2:]
+    assert (first.shape, address % 64, first[1].data_ptr() % 64) == ((8, 37), 0, 0)
+    del first
+    workspace.matrix(8, 37, like).fill_(2)
+    assert (alias == 1).all()
+    del alias
+    assert workspace.matrix(7, 37, like).data_ptr() == address
+    assert workspace.matrix(80, 37, like.double()).shape == (80, 37)
