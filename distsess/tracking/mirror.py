@@ -120,7 +120,7 @@ class Mirror:
             while tries_left and not self._abandoned:
                 last = self._ending.is_set()
                 sent = self._try_to_send(last)
-                if last and sent:
+                if last and sent and not self._abandoned:  # or the model may have been cut off
                     self._lacking = None
                     return
                 if last:

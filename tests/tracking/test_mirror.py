@@ -4,6 +4,8 @@ import copy
 import json
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import yaml
 
 import distsess as ds
 from distsess.control.logs import logged
+from distsess.tracking.sidecar import Attachment
 from tests.support.outside import ROOT
 from tests.support.waiting import wait_until
 from tests.tracking import story
@@ -103,6 +106,17 @@ def test_many_tables_and_a_half_sent_image_arrive_once(mirrored, folder, tmp_pat
     assert len(list(tmp_path.rglob("*.webp"))) == 1
     listed = json.loads(mirrored.run.data.tags["mlflow.loggedArtifacts"])
     assert listed[-2] == {"path": f"logs/{name}/00000070.json", "type": "table"}
+
+
+def test_a_model_that_is_not_ready_in_time_is_reported(mirrored, monkeypatch, caplog):
+    awaited, wait, discard = threading.Event(), Attachment.wait, Attachment.discard
+    monkeypatch.setattr(Attachment, "wait", lambda self: awaited.set() or wait(self))
+    mirror = mirrored.start([started(), finished()], attach=lambda folder: time.sleep(PATIENCE))
+    # The sending thread wakes when the writing is ended, and here it always gets to its end first.
+    monkeypatch.setattr(Attachment, "discard", lambda *how: discard(*how) or mirror._thread.join())
+    assert awaited.wait(PATIENCE)
+    assert not mirror.close(1.0)
+    assert "lacks only this run's artifacts" in caplog.text
 
 
 def test_of_two_copies_that_go_on_together_one_gives_way(mirrored):
