@@ -18,14 +18,13 @@ from distsess.control.result import Result
 from distsess.control.sums import Sum
 from distsess.control.timeline import Progress
 from distsess.engine.across import SeveralMicroBatchesError
-from distsess.engine.datasets import checked_dataset, open_datasets
+from distsess.engine.datasets import checked_dataset, open_datasets, source_of
 from distsess.engine.devices import local_device
-from distsess.engine.group import Group
 from distsess.engine.measurer import Measurer, whole_batch
 from distsess.engine.task import Dataset, Task
 from distsess.engine.weights import load_model
 from distsess.errors import InputError
-from distsess.feed.loader import Batch, SplitReader
+from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.seeding import borrowed_generators
 from distsess.redaction import HIDDEN, is_secret
 from distsess.store.record import read_candidate
@@ -92,16 +91,14 @@ class LoadedRun:
                     outputs = self.task.predict(self.model, self._measurer.placed(inputs))
                 yield _one_each(outputs, len(batch.offsets[part]))
 
-    def _read(self, dataset: Dataset, whole: bool = False) -> Iterator[Batch]:
+    def _read(self, dataset: Dataset, whole: bool = False) -> Iterator[DealtBatch]:
         """All of `dataset`, in order."""
         size = len(dataset)
         config = self.config.updated({"test": {"max_samples": None}})
         timeline = Plan(config, {"test": size}).evaluation("test")
-        order, micro_size = Order(size, None), None if whole else config.batch.micro_size
-        reader = SplitReader(
-            self.task, dataset, order, self.task.seed, micro_size, Group(), "predict"
-        )
-        return map(reader.__getitem__, timeline.batches(Progress(), size))
+        source = source_of(self.task, dataset, Order(size, None), self.task.seed)
+        dealer = Dealer(source, "predict", None if whole else config.batch.micro_size)
+        return map(dealer.__getitem__, timeline.batches(Progress(), size))
 
 
 def load(run: str | Path, task: Task | str | None = None) -> torch.nn.Module:

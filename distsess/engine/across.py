@@ -1,7 +1,7 @@
 """What a task needs to look across samples, however they were dealt: `Rows` and `gather`."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distsess.engine.group import Group
 from distsess.errors import InputError
-from distsess.feed.loader import Batch
+from distsess.feed.cut import DealtBatch
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,21 +46,10 @@ class SeveralMicroBatchesError(InputError):
 
 
 class _Measuring(threading.local):
-    batch: Batch | None = None
-    gathered: list[Tensor]
+    gather: Callable[[Tensor], Tensor] | None = None
 
 
 _measuring = _Measuring()
-
-
-@contextmanager
-def measuring(batch: Batch) -> Iterator[list[Tensor]]:
-    """Yields the list of what `gather` returns meanwhile, where that has a gradient."""
-    _measuring.batch, _measuring.gathered = batch, []
-    try:
-        yield _measuring.gathered
-    finally:
-        _measuring.batch, _measuring.gathered = None, []
 
 
 def gather(tensor: Tensor) -> Tensor:
@@ -68,8 +57,28 @@ def gather(tensor: Tensor) -> Tensor:
 
     Every worker must make the same calls in the same order.
     """
-    batch = _measuring.batch
-    if batch is None or batch.parts == 1:
+    return _measuring.gather(tensor) if _measuring.gather else tensor
+
+
+@contextmanager
+def gathering(serve: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
+    """Meanwhile `serve` answers `gather`. Yields the list of its answers that have a gradient."""
+    gathered = []
+
+    def recorded(tensor: Tensor) -> Tensor:
+        if (whole := serve(tensor)) is not tensor and whole.requires_grad:
+            gathered.append(whole)
+        return whole
+
+    _measuring.gather = recorded
+    try:
+        yield gathered
+    finally:
+        _measuring.gather = None
+
+
+def gather_over(group: Group, batch: DealtBatch, tensor: Tensor) -> Tensor:
+    if batch.parts == 1:
         return tensor
     if len(set(batch.holders)) < batch.parts:
         raise SeveralMicroBatchesError(
@@ -77,32 +86,31 @@ def gather(tensor: Tensor) -> Tensor:
             f"turn on {len(set(batch.holders))} worker(s). Raise batch.micro_size to the batch "
             "over the workers; reproducible and a range of workers set it for you."
         )
-    whole: Tensor = _Gather.apply(tensor, batch)  # type: ignore[no-untyped-call]
-    if whole.requires_grad:
-        _measuring.gathered.append(whole)
-    return whole
+    return _Gather.apply(tensor, group, batch)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _Gather(torch.autograd.Function):
     """An idle rank gives nothing. It gets the rows, so that its repeated loss is finite too."""
 
     @staticmethod
-    def forward(context: Any, tensor: Tensor, batch: Batch) -> Tensor:
+    def forward(context: Any, tensor: Tensor, group: Group, batch: DealtBatch) -> Tensor:
         audience = () if batch.idle else (*batch.holders, *batch.idlers)
         shape = torch.tensor(tensor.shape)
         awaited = dict.fromkeys(batch.holders, shape)
-        shapes = [each.tolist() for each in Group.trade(dict.fromkeys(audience, shape), awaited)]
+        shapes = [each.tolist() for each in group.trade(dict.fromkeys(audience, shape), awaited)]
         if any(each[1:] != shapes[0][1:] for each in shapes):
             raise InputError(f"ds.gather: the workers' shapes differ beyond the rows: {shapes}")
-        context.batch, context.counts, context.own = batch, [n for n, *_ in shapes], tensor.shape
+        context.group, context.batch = group, batch
+        context.counts, context.own = [n for n, *_ in shapes], tensor.shape
         awaited = dict(zip(batch.holders, map(tensor.new_empty, shapes), strict=True))
-        return torch.cat(Group.trade(dict.fromkeys(audience, tensor), awaited))
+        return torch.cat(group.trade(dict.fromkeys(audience, tensor), awaited))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         """Each worker's rows have entered every worker's loss."""
         holders, zeros = context.batch.holders, gradient.new_zeros(context.own)
         if context.batch.idle:
-            return zeros, None
+            return zeros, None, None
         theirs = dict(zip(holders, gradient.split(context.counts), strict=True))
-        return torch.stack(Group.trade(theirs, dict.fromkeys(holders, zeros))).sum(0), None
+        mine = context.group.trade(theirs, dict.fromkeys(holders, zeros))
+        return torch.stack(mine).sum(0), None, None

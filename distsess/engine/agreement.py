@@ -1,6 +1,7 @@
 """Checks that the replicas still hold the same weights."""
 
 import logging
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -14,15 +15,16 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 class Agreement:
     """Buffers are left out: BatchNorm's rightly differ until rank 0's are sent round."""
 
-    def __init__(self, model: torch.nn.Module, group: Group, must_hold: bool) -> None:
-        self._model, self._group, self._must_hold = model, group, must_hold
+    def __init__(
+        self, replicated: Callable[[], Mapping[str, Tensor]], group: Group, must_hold: bool
+    ) -> None:
+        self._replicated, self._group, self._must_hold = replicated, group, must_hold
         self._warned = False
 
     def check(self) -> None:
         """On every rank together. Only rank 0 learns the outcome."""
-        if self._group.size == 1:
+        if self._group.size == 1 or not (parameters := self._replicated()):
             return
-        parameters = {n: p for n, p in self._model.named_parameters() if p.layout == torch.strided}
         digests = torch.stack([_digest(p) for p in parameters.values()]).tolist()
         differing = {
             name: [rank for rank, digest in enumerate(ranks) if digest != ranks[0]]

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
+from distsess.control.order import Order
 from distsess.engine.task import Dataset, Task
 from distsess.errors import InputError
 from distsess.feed.seeding import seed_generators
+from distsess.feed.source import Epoch, IndexedSource, Source
 
 
 def open_datasets(task: Task, splits: Iterable[str]) -> dict[str, Dataset]:
@@ -30,3 +32,16 @@ def checked_dataset(dataset: Dataset, name: str) -> Dataset:
     if len(dataset) == 0:
         raise InputError(f"{name} has no samples")
     return dataset
+
+
+def source_of(
+    task: Task,
+    dataset: Dataset,
+    order: Order,
+    seed: int,
+    training: bool = False,
+    epoch: Epoch | None = None,
+) -> Source:
+    is_default = getattr(task.collate, "__func__", None) is Task.collate
+    collate = default_collate if is_default else task.collate
+    return IndexedSource(dataset, order, seed, collate, task.lengths, training, epoch)

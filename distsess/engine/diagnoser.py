@@ -6,17 +6,14 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from distsess.control.commands import Diagnose, Diagnosis
-from distsess.control.order import Order
 from distsess.control.sums import Sums
 from distsess.engine.buffers import KeptBuffers
-from distsess.engine.group import Group
-from distsess.engine.measurer import Measurer
-from distsess.engine.stepper import total_norm
-from distsess.feed.loader import SplitReader
+from distsess.engine.strategy import Strategy
+from distsess.feed.cut import Dealer
+from distsess.feed.source import Source
 
 _ORDINARY = 0.05  # of the limits. Above it the level has risen, and large samples are innocent
 _SOUND = 1e12  # diverged weights leave some samples just short of overflow, which proves nothing
@@ -44,20 +41,20 @@ class Diagnoser:
     def __init__(
         self,
         command: Diagnose,
-        measurer: Measurer,
-        reader: SplitReader,
-        gradients_of: Callable[[torch.Tensor], list[torch.Tensor]],
+        strategy: Strategy,
+        source: Source,
         still_alive: Callable[[], None],
     ) -> None:
-        self._command, self._measurer, self._reader = command, measurer, reader
-        self._gradients_of, self._still_alive = gradients_of, still_alive
-        self._buffers = KeptBuffers(measurer.stored_buffers)
+        self._command, self._measurer, self._group = command, strategy.measurer, strategy.group
+        self._dealer = Dealer(source, "train")
+        self._norm_of, self._still_alive = strategy.own_norm, still_alive
+        self._buffers = KeptBuffers(self._measurer.stored_buffers)
         start = command.start
-        samples = reader.order.samples(start.epoch, start.position, command.size)
+        samples = source.samples(start, command.size)
         self._positions = {sample: at for at, sample in enumerate(samples, start.position)}
 
     def diagnosis(self) -> Diagnosis:
-        self._reader.group.broadcast_tensors(self._measurer.stored_buffers().values())
+        self._group.broadcast_tensors(self._measurer.stored_buffers().values())
         self._buffers.keep()
         self._measurer.train()
         for module in self._measurer.modules():
@@ -100,7 +97,7 @@ class Diagnoser:
         return sorted(trials.keys() - rest.keys()) if explained else []
 
     def _try_each(self) -> dict[int, Trial | None]:
-        samples, group = list(self._positions), self._reader.group
+        samples, group = list(self._positions), self._group
         turns = range(group.rank, len(samples) + -len(samples) % group.size, group.size)
         mine = [self._try([samples[turn % len(samples)]]) for turn in turns]
         ranks = group.broadcast(group.gather(mine))
@@ -111,23 +108,13 @@ class Diagnoser:
         self._still_alive()  # a large batch may take longer than cluster.timeout
         start, sums = self._command.start, Sums()
         start = replace(start, position=self._positions.get(samples[0], start.position))
-        reader = replace(self._reader, order=_Chosen(samples), group=Group(), micro_size=None)
         try:
-            loss = self._measurer(reader[start, len(samples)], 0, sums, eager=True)
-            gradients = self._gradients_of(loss)
+            loss = self._measurer(self._dealer.deal(start, list(samples)), 0, sums, eager=True)
+            norm = self._norm_of(loss)
         except Exception:
             return None
         finally:
             self._buffers.put_back()
         if not (count := float(sums["loss"].count)):
             return Trial(0.0, 0.0, 0.0)
-        norm = float(total_norm(gradients)) if gradients else 0.0
         return Trial(abs(float(sums["loss"].total)), norm, count)
-
-
-class _Chosen(Order):
-    def __init__(self, samples: Sequence[int]) -> None:
-        self._chosen = list(samples)
-
-    def samples(self, epoch: int, start: int, count: int) -> list[int]:
-        return self._chosen

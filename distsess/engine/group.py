@@ -1,10 +1,10 @@
-"""The ranks of a run. One rank alone needs no process group."""
+"""The ranks of a run, and every collective between them. One rank alone needs no process group."""
 
 import os
 import pickle
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,64 +12,105 @@ import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
 
 from distsess.control.weights import Array, Weights
 
 T = TypeVar("T")
 _COMMAND_BYTES = 1024
+_COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 
 
-@dataclass(frozen=True)
+class LostPeerError(RuntimeError):
+    """A collective failed because another rank died or stalled, and not by this rank's code."""
+
+
 class Group:
-    rank: int = 0
-    size: int = 1
+    """Every rank calls the same methods in the same order. Any of them may raise `LostPeerError`.
 
-    def broadcast(self, value: T | None) -> T:
-        """Rank 0's `value`. A small one costs a single collective, not torch's two."""
+    Ranks are counted within the group, which need not be torch's default one.
+    """
+
+    def __init__(self, peers: dist.ProcessGroup | None = None) -> None:
+        self._peers: Any = peers
+        self.rank, self.size = (0, 1) if peers is None else (peers.rank(), peers.size())
+
+    def broadcast(self, value: T | None, source: int = 0) -> T:
+        """That rank's `value`. A small one costs a single collective, not torch's two."""
         if self.size == 1:
             return value  # type: ignore[return-value]
-        message = pickle.dumps(value) if self.rank == 0 else b""
-        fits = len(message) < _COMMAND_BYTES
-        buffer = bytearray((message if fits else b"").ljust(_COMMAND_BYTES, b"\0"))
-        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), src=0)
-        if buffer[0]:
-            return pickle.loads(buffer)  # type: ignore[no-any-return]
-        box = [value]
-        dist.broadcast_object_list(box, src=0)
-        return box[0]  # type: ignore[return-value]
+        message = bytearray(pickle.dumps(value) if self.rank == source else b"")
+        head = bytearray(len(message).to_bytes(8)) + message[:_COMMAND_BYTES].ljust(_COMMAND_BYTES)
+        self.broadcast_tensors([torch.frombuffer(head, dtype=torch.uint8)], source)
+        if (length := int.from_bytes(head[:8])) <= _COMMAND_BYTES:
+            return pickle.loads(head[8:])  # type: ignore[no-any-return]
+        message = message or bytearray(length)
+        self.broadcast_tensors([torch.frombuffer(message, dtype=torch.uint8)], source)
+        return value if self.rank == source else pickle.loads(message)  # type: ignore[return-value]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value` on rank 0, and an empty list elsewhere."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(value, values or None, dst=0)
-        return values
+        message = pickle.dumps(value)  # here, since a value's own fault is no lost peer
+        messages: list[Any] = [None] * self.size if self.rank == 0 else []
+        with _collective():
+            dist.gather_object(message, messages or None, group=self._peers, group_dst=0)
+        return list(map(pickle.loads, messages))
 
-    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         for tensor in tensors if self.size > 1 else ():
             # As bytes, because the backends do not know every type.
             dense = tensor.detach().contiguous()
-            dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)
+            data = dense.reshape(-1).view(torch.uint8)
+            with _collective():
+                dist.broadcast(data, group=self._peers, group_src=source)
             if dense.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(dense)
 
-    @staticmethod
-    def trade(
-        outgoing: Mapping[int, torch.Tensor], awaited: Mapping[int, torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks, in place."""
+        if self.size > 1:
+            with _collective():
+                dist.all_reduce(tensor, group=self._peers)
+        return tensor
+
+    def trade(self, outgoing: Mapping[int, Tensor], awaited: Mapping[int, Tensor]) -> list[Tensor]:
         """Sends each rank its tensor, and gets from each rank one like that which is awaited.
 
         Only those ranks take part. It goes through the host, where gloo can send to one peer.
         """
-        me = dist.get_rank()
+        me, peers = self.rank, self._peers
         inbox = {rank: torch.empty(t.shape, dtype=t.dtype) for rank, t in awaited.items()}
         outbox = {rank: t.detach().cpu().contiguous() for rank, t in outgoing.items()}
-        pending = [dist.irecv(tensor, rank) for rank, tensor in inbox.items() if rank != me]
-        pending += [dist.isend(tensor, rank) for rank, tensor in outbox.items() if rank != me]
-        for transfer in filter(None, pending):
-            transfer.wait()
+        with _collective():
+            receipts = [
+                dist.irecv(t, group=peers, group_src=r) for r, t in inbox.items() if r != me
+            ]
+            sendings = [
+                dist.isend(t, group=peers, group_dst=r) for r, t in outbox.items() if r != me
+            ]
+            for transfer in filter(None, receipts + sendings):
+                transfer.wait()
         return [(outbox if r == me else inbox)[r].to(like.device) for r, like in awaited.items()]
+
+    def data_parallel(self, module: torch.nn.Module, compression: str | None) -> Any:
+        """`module`, with gradients averaged during backward. Use it under `naming_lost_peers`."""
+        with naming_lost_peers():
+            # Looking for unused parameters also stops DDP from regrouping its buckets after the
+            # first update, which would change the order of additions after every resume.
+            wrapped = DistributedDataParallel(
+                module,
+                process_group=self._peers,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+                init_sync=False,
+            )
+        if compression:
+            wrapped.register_comm_hook((_COMPRESSORS[compression], self._peers), _compress)
+        return wrapped
 
     def broadcast_weights(self, weights: Weights | None) -> Weights:
         """Array by array, since pickling would hold two more copies of a large model."""
@@ -83,16 +124,23 @@ class Group:
         return weights
 
 
+def _compress(
+    state: tuple[Callable[..., Any], dist.ProcessGroup], bucket: dist.GradBucket
+) -> torch.futures.Future[Tensor]:
+    """DDP refuses its bf16 hook by name on gloo, though gloo can add that type."""
+    hook, peers = state
+    return hook(peers, bucket)  # type: ignore[no-any-return]
+
+
 def join_group(store: dist.Store, rank: int, size: int, own_gpus: bool, timeout: float) -> Group:
-    """NCCL needs a GPU for each rank; commands and sums go over gloo either way."""
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if own_gpus else "gloo",
-        store=store,
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=timeout),
-    )
-    return Group(rank, size)
+    """NCCL needs a GPU for each rank; commands and sums go over gloo either way.
+
+    torch's default group is made too, and left to tasks that have collectives of their own.
+    """
+    backend, wait = "cpu:gloo,cuda:nccl" if own_gpus else "gloo", timedelta(seconds=timeout)
+    with naming_lost_peers():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=wait)
+        return Group(dist.new_group(backend=backend, timeout=wait) if size > 1 else None)
 
 
 def use_interface_of(address: str) -> None:
@@ -104,7 +152,35 @@ def use_interface_of(address: str) -> None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
+@contextmanager
+def _collective() -> Iterator[None]:
+    """Around a call that runs no other code, so that its failure can only be the transport's."""
+    try:
+        yield
+    except RuntimeError as error:
+        # gloo raises the plain class. A device's own faults have subclasses, and are not retried.
+        if type(error) is RuntimeError or isinstance(error, dist.DistError):
+            raise LostPeerError(str(error)) from error
+        raise
+
+
+@contextmanager
+def naming_lost_peers() -> Iterator[None]:
+    """Around code that mixes torch's collectives with other work."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_lost_peer(error) and not isinstance(error, LostPeerError):
+            raise LostPeerError(str(error)) from error
+        raise
+
+
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether this only says that another rank died or stalled. gloo raises plain RuntimeErrors."""
+    """Whether this only says that another rank died or stalled.
+
+    Two kinds of collective do not pass through `Group`: a task's own, and those that DDP's C++
+    makes inside backward, of which a hook would see only the buckets. There gloo's plain
+    RuntimeError can be told from the task's by nothing but its text.
+    """
     from_gloo = isinstance(error, RuntimeError) and re.search(r"gloo/.*\.(cc|h):", str(error))
-    return isinstance(error, dist.DistError) or bool(from_gloo)
+    return isinstance(error, LostPeerError | dist.DistError) or bool(from_gloo)

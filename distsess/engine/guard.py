@@ -41,13 +41,8 @@ class Guard:
     def before_update(self) -> None:
         self._buffers.keep(unless=self.halted if self.runs_ahead and self._rows else None)
 
-    def measured(self, loss: Tensor, count: Tensor, weight: float) -> None:
-        """Takes the whole batch's loss, and its `batch_weight`."""
-        self._batch = (loss, count, weight)
-
-    def halts(self, norm: Tensor) -> Tensor:
-        """Takes the norm of that batch's mean gradient, and says whether to leave the step out."""
-        loss, count, weight = self._batch
+    def halts(self, loss: Tensor, count: Tensor, norm: Tensor, weight: float) -> Tensor:
+        """Whether to leave out the step of a batch with this mean gradient and `batch_weight`."""
         row = torch.stack([(loss / count).abs(), norm]).where(count != 0, 0.0)
         if self._peaks is None:
             within = row < math.inf

@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,11 @@ from torch.utils._pytree import tree_map
 from distsess.config.keys import Config
 from distsess.control.commands import Step
 from distsess.control.sums import Sum, Sums, added
-from distsess.engine.across import Rows, measuring
+from distsess.engine.across import Rows, gather_over, gathering
+from distsess.engine.group import Group
 from distsess.engine.task import Task
 from distsess.errors import InputError
-from distsess.feed.loader import Batch
+from distsess.feed.cut import DealtBatch
 from distsess.feed.seeding import seed_generators
 
 _CASTS = {"float32": torch.float32, "float64": torch.float64}
@@ -31,30 +33,44 @@ class Part(NamedTuple):
     offsets: Sequence[int]
 
 
+def whole_model(task: Task, config: Config, seed: int, device: torch.device) -> torch.nn.Module:
+    """The task's model with its initial weights, all of it on `device`."""
+    seed_generators("model", seed, device=device)
+    model, dtype = task.model(), _CASTS.get(config.precision or "")
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
+    if any(map(is_lazy, model.parameters())):
+        raise InputError("model() has lazy layers; run one batch through it before returning")
+    if dtype and any(t.is_complex() for t in (*model.parameters(), *model.buffers())):
+        model = model.to(device)._apply(partial(_cast, dtype))  # `to` would make them real
+    else:
+        model = model.to(device=device, dtype=dtype)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            module.sparse = False  # norms, fused optimisers and the fixed tree need dense ones
+    return model
+
+
 class Measurer(torch.nn.Module):
     """DistributedDataParallel wraps this, so it sees whatever `measure` does with the model."""
 
-    def __init__(self, task: Task, config: Config, seed: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        task: Task,
+        config: Config,
+        seed: int,
+        device: torch.device,
+        group: Group | None = None,
+        build: Callable[[Task, Config, int, torch.device], torch.nn.Module] = whole_model,
+    ) -> None:
         super().__init__()
         self.device, self._seed = device, seed
         self._dtype, self._bf16 = _CASTS.get(config.precision or ""), config.precision == "bf16"
         self._measure = task.measure
         self._train = torch.compile(task.measure) if config.compile else task.measure
-        seed_generators("model", seed, device=device)
-        model = task.model()
-        if not isinstance(model, torch.nn.Module):
-            raise InputError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
-        if any(map(is_lazy, model.parameters())):
-            raise InputError("model() has lazy layers; run one batch through it before returning")
-        if self._dtype and any(t.is_complex() for t in (*model.parameters(), *model.buffers())):
-            self.model: torch.nn.Module = model.to(device)._apply(
-                self._cast
-            )  # `to` would make them real
-        else:
-            self.model = model.to(device=device, dtype=self._dtype)
-        for module in model.modules():
-            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
-                module.sparse = False  # norms, fused optimisers and the fixed tree need dense ones
+        self.gather: Callable[[DealtBatch, torch.Tensor], torch.Tensor]
+        self.gather = partial(gather_over, group or Group())
+        self.model = build(task, config, seed, device)
         buffers, stored = dict(self.named_buffers()), self.state_dict()
         shared = [name for name, buffer in buffers.items() if name in stored and _is_plain(buffer)]
         self._owners = {name: self.get_submodule(name.rpartition(".")[0]) for name in shared}
@@ -68,14 +84,16 @@ class Measurer(torch.nn.Module):
         found = {n: getattr(owner, n.rpartition(".")[2]) for n, owner in self._owners.items()}
         return {n: b for n, b in found.items() if b is not None and not is_lazy(b)}
 
-    def forward(self, batch: Batch, part: int, sums: Sums, eager: bool = False) -> torch.Tensor:
+    def forward(
+        self, batch: DealtBatch, part: int, sums: Sums, eager: bool = False
+    ) -> torch.Tensor:
         """Fills `sums` for one micro-batch, and returns the loss to back-propagate."""
         start = batch.start
         seed_generators(
             "step", self._seed, int(self.training), start.updates, part, device=self.device
         )
         measure = self._train if self.training and not eager else self._measure
-        with self.autocast(), measuring(batch) as gathered:
+        with self.autocast(), gathering(partial(self.gather, batch)) as gathered:
             measured = _checked(measure(self.model, self.placed(batch.mine[part])))
         self._rows = {}
         for name, value in measured.items():
@@ -96,7 +114,7 @@ class Measurer(torch.nn.Module):
             total = total + tensor[:0].sum().real
         return total
 
-    def evaluate(self, batches: Iterable[Batch]) -> list[list[Part]]:
+    def evaluate(self, batches: Iterable[DealtBatch]) -> list[list[Part]]:
         """This rank's micro-batches of each batch."""
         self.eval()
         found: list[list[Part]] = []
@@ -118,7 +136,7 @@ class Measurer(torch.nn.Module):
 
     def _place(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._cast(value.to(self.device, non_blocking=True))
+            return _cast(self._dtype, value.to(self.device, non_blocking=True))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = copy.copy(value)
             for field in dataclasses.fields(value):  # it may be frozen, or check its arguments
@@ -128,10 +146,11 @@ class Measurer(torch.nn.Module):
             value.data = self.placed(value.data)
         return value.to(self.device) if hasattr(value, "to") else value
 
-    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._dtype and tensor.is_complex():
-            return tensor.to(self._dtype.to_complex())
-        return tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor
+
+def _cast(dtype: torch.dtype | None, tensor: torch.Tensor) -> torch.Tensor:
+    if dtype and tensor.is_complex():
+        return tensor.to(dtype.to_complex())
+    return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
 
 def on_host(sums: Sums) -> Sums:

@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Literal, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from distsess.control.commands import Diagnose, Diagnosis, Evaluate, Leg, Omit, Step, Train
@@ -18,17 +17,18 @@ from distsess.control.timeline import Progress
 from distsess.control.weights import Weights
 from distsess.engine.agreement import Agreement
 from distsess.engine.buffers import KeptBuffers
+from distsess.engine.datasets import source_of
 from distsess.engine.diagnoser import Diagnoser
 from distsess.engine.group import Group
 from distsess.engine.guard import Guard
 from distsess.engine.hook import Hook
-from distsess.engine.measurer import Measurer, on_host, whole_batch
-from distsess.engine.state import TrainState
-from distsess.engine.stepper import Stepper
+from distsess.engine.measurer import on_host, whole_batch
 from distsess.engine.strategy import strategy_for
 from distsess.engine.task import Dataset, Task
-from distsess.feed.loader import Batch, Epoch, SplitReader, TrainingBatches
-from distsess.feed.seeding import seed_generators, share_generators
+from distsess.feed.cut import Dealer, DealtBatch
+from distsess.feed.loader import TrainingBatches
+from distsess.feed.seeding import seed_generators
+from distsess.feed.source import Epoch
 
 T = TypeVar("T")
 
@@ -44,36 +44,30 @@ class Replica:
         hooks: Sequence[Hook] = (),
     ) -> None:
         config, self._plan, self.group = plan.config, plan, group
-        self.measurer = Measurer(task, config, plan.seed, device)
+        self._strategy = strategy_for(config, group.size)(plan, task, hooks, group, device)
+        self.measurer, self.state = self._strategy.measurer, self._strategy.state
         self.model = self.measurer.model
-        self.state = TrainState(task, self.model, config.optimizer, hooks)
-        self._stepper = Stepper(self.state.optimizers, config.optimizer)
-        self._strategy = strategy_for(config, self.measurer, self.state, group)
         self._forget_buffers()
-        self.agreement = Agreement(self.model, group, must_hold=config.reproducible)
+        self.agreement = Agreement(self._strategy.replicated, group, must_hold=config.reproducible)
         self._is_storable = False
 
         epoch = Epoch(datasets["train"], plan.seed)
         # In training, BatchNorm refuses a micro-batch of one sample.
         normalised = any(isinstance(module, _BatchNorm) for module in self.model.modules())
 
-        def reader(split: str, purpose: Literal["train", "evaluate"]) -> SplitReader:
+        def dealer(split: str, purpose: Literal["train", "evaluate"]) -> Dealer:
             training = purpose == "train"
-            return SplitReader(
-                task,
-                datasets[split],
-                Order(
-                    plan.samples[split], plan.seed if training and config.batch.shuffle else None
-                ),
-                plan.seed,
-                config.batch.micro_size,
-                group,
-                purpose,
-                smallest_part=2 if training and normalised else 1,
-                epoch=epoch if split == "train" else None,
+            order = Order(
+                plan.samples[split], plan.seed if training and config.batch.shuffle else None
+            )
+            told = epoch if split == "train" else None
+            source = source_of(task, datasets[split], order, plan.seed, training, told)
+            smallest = 2 if training and normalised else 1
+            return Dealer(
+                source, purpose, config.batch.micro_size, group.rank, group.size, smallest
             )
 
-        self._training = reader("train", "train")
+        self._training = dealer("train", "train")
         self._batches = TrainingBatches(
             self._training,
             plan.training,
@@ -81,7 +75,7 @@ class Replica:
             device.type == "cuda",
             config.cluster.max_restarts,
         )
-        self._evaluation = {split: reader(split, "evaluate") for split in datasets}
+        self._evaluation = {split: dealer(split, "evaluate") for split in datasets}
 
     def train(self, command: Train) -> Leg:
         self.measurer.train()
@@ -108,19 +102,17 @@ class Replica:
         ]
         return Leg(steps, data_seconds, halted)
 
-    def _update(self, batch: Batch, scale: float, guard: Guard, weight: float) -> list[Sums]:
+    def _update(self, batch: DealtBatch, scale: float, guard: Guard, weight: float) -> list[Sums]:
         """One whole update. Returns this rank's sums."""
         self.model.zero_grad()
         self._run_hooks("before_update", batch.start)
         guard.before_update()
         rows = self._strategy.backward(batch)
         loss, count = self._whole_loss(batch, rows)
-        guard.measured(loss, count, weight)
-        factor = self._plan.rates.factor(batch.start) * scale
-        if self.state.optimizers.is_foreign and self.group.size > 1:
-            # Every rank's step then draws what one worker's would, after the last micro-batch.
-            share_generators(batch.holders[-1], count.device)
-        self._stepper.step(count, self._strategy.multiplier(batch), batch.size, factor, guard)
+        mean = self._strategy.mean_gradient(batch, count)
+        idle = guard.halts(loss, count, mean.norm, weight) | (count == 0)
+        rate_factor = self._plan.rates.factor(batch.start) * scale
+        self._strategy.step(batch, mean, rate_factor, idle, guard.runs_ahead)
         if self.state.hooks and not guard.halted:
             self._run_hooks("after_update", batch.start.after(batch.size))
         return rows
@@ -135,30 +127,27 @@ class Replica:
             for hook in self.state.hooks:
                 getattr(hook, moment)(self.model, progress)
 
-    def _whole_loss(self, batch: Batch, rows: list[Sums]) -> tuple[torch.Tensor, ...]:
+    def _whole_loss(self, batch: DealtBatch, rows: list[Sums]) -> tuple[torch.Tensor, ...]:
         # A row for each micro-batch: adding zeros is exact, so the deal cannot change the sum.
         table = torch.zeros(batch.parts, 2, dtype=torch.float64, device=self.measurer.device)
         for part, sums in zip(batch.mine, rows, strict=False):
             table[part, 0].fill_(sums["loss"].total)  # assigning a number would wait for a GPU
             table[part, 1].fill_(sums["loss"].count)
-        if self.group.size > 1:
-            dist.all_reduce(table)
-        return table.sum(0).unbind()
+        return self.group.add_up(table).sum(0).unbind()
 
     def diagnose(self, command: Diagnose, still_alive: Callable[[], None]) -> Diagnosis:
-        gradients = self._strategy.unshared
         with self.state.keeping_flags():
             return Diagnoser(
-                command, self.measurer, self._training, gradients, still_alive
+                command, self._strategy, self._training.source, still_alive
             ).diagnosis()
 
     def evaluate(self, command: Evaluate) -> Leg:
         if command.start.updates == 0:
             self.group.broadcast_tensors(self.measurer.stored_buffers().values())
-        timeline, reader = self._plan.evaluation(command.split), self._evaluation[command.split]
+        timeline, dealer = self._plan.evaluation(command.split), self._evaluation[command.split]
         places = list(islice(timeline.batches(command.start), command.batches))
         with self.state.evaluating():
-            mine = self.measurer.evaluate(map(reader.__getitem__, places))
+            mine = self.measurer.evaluate(map(dealer.__getitem__, places))
         return Leg(list(map(whole_batch, self._by_batch(mine))))
 
     def _by_batch(self, mine: list[list[T]]) -> list[list[T]]:

@@ -1,35 +1,49 @@
 """From a summed gradient to new weights: mean, clipping, penalties and the optimiser's step."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distsess.config.keys import OptimizerConfig
-from distsess.engine.guard import Guard
 from distsess.engine.optimizer_set import OptimizerSet
 from distsess.errors import InputError
 
+Norm = Callable[[list[Tensor]], Tensor]
+
+
+class Gradient(NamedTuple):
+    """The mean gradient of a batch: each of these parameters' `.grad`, over `divisor`."""
+
+    parameters: list[Tensor]
+    divisor: Tensor
+    norm: Tensor
+
 
 class Stepper:
+    """Works element by element, but for `norm_of`, so it serves whole tensors and pieces alike."""
+
     def __init__(self, optimizers: OptimizerSet, config: OptimizerConfig) -> None:
         self._optimizers, self._config = optimizers, config
 
     @torch.no_grad()
     def step(
-        self, count: Tensor, multiplier: int, samples: int, rate_factor: float, guard: Guard
+        self,
+        mean: Gradient,
+        samples: int,
+        rate_factor: float,
+        idle: Tensor,
+        runs_ahead: bool,
+        norm_of: Norm,
     ) -> None:
-        """Steps on `.grad * multiplier / count`, unless the count is 0 or the guard halts."""
+        """Changes nothing if `idle` is set. With `runs_ahead`, it tries not to read that flag."""
         config, optimizers = self._config, self._optimizers
-        used = [parameter for parameter in optimizers.parameters if parameter.grad is not None]
+        used, divisor, norm = mean
         gradients: list[Any] = [parameter.grad for parameter in used]
-        empty = count == 0
-        divisor = (count + empty) / multiplier
-        norm = total_norm(gradients) / divisor if used else torch.zeros_like(count)
-        idle = empty | guard.halts(norm)
         # A first step makes the optimiser's state even if the kernel skips it, SGD's uninitialised.
-        kernel_skips = guard.runs_ahead and optimizers.kernel_scales and optimizers.has_stepped
+        kernel_skips = runs_ahead and optimizers.kernel_scales and optimizers.has_stepped
         kernel_skips &= not optimizers.is_foreign
         if not used or (not kernel_skips and idle):
             return
@@ -48,9 +62,10 @@ class Stepper:
         for optimizer in optimizers.members:
             optimizer.step()
         if config.clip_step:
-            _limit_step(used, before, config.clip_step * optimizers.base_rates[0] * rate_factor)
+            longest = config.clip_step * optimizers.base_rates[0] * rate_factor
+            _limit_step(used, before, longest, norm_of)
         for group in optimizers.groups if config.l1 else ():
-            shrink = ~idle * (group["lr"] * config.l1 * torch.ones_like(count))
+            shrink = ~idle * (group["lr"] * config.l1 * torch.ones_like(divisor))
             for parameter in group["params"]:
                 if parameter.requires_grad:
                     parameter -= parameter.clamp(-shrink, shrink)
@@ -80,9 +95,9 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     return torch.nn.utils.get_total_norm(tensors).double()
 
 
-def _limit_step(parameters: list[Tensor], before: list[Tensor], limit: float) -> None:
+def _limit_step(parameters: list[Tensor], before: list[Tensor], limit: float, norm: Norm) -> None:
     torch._foreach_sub_(before, parameters)
-    excess = (1 - limit / total_norm(before).clamp(min=1e-30)).clamp(min=0)
+    excess = (1 - limit / norm(before).clamp(min=1e-30)).clamp(min=0)
     if not excess.is_cpu or excess:
         torch._foreach_mul_(before, excess)
         torch._foreach_add_(parameters, before)

@@ -1,66 +1,114 @@
-"""How a batch's gradient is added over micro-batches and ranks: the fast way and the fixed."""
+"""How the model is laid over the ranks, and how a batch's gradient is added and stepped on."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from distsess.config.keys import Config
+from distsess.control.plan import Plan
 from distsess.control.sums import Sums
 from distsess.engine.buffers import KeptBuffers
-from distsess.engine.group import Group
-from distsess.engine.measurer import Measurer
+from distsess.engine.group import Group, naming_lost_peers
+from distsess.engine.hook import Hook
+from distsess.engine.measurer import Measurer, whole_model
 from distsess.engine.state import TrainState
-from distsess.feed.cut import share
-from distsess.feed.loader import Batch
-
-_HOOKS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
-
-
-def _compress(kind: str, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """DDP refuses its bf16 hook by name on gloo, though gloo can add that type."""
-    return _HOOKS[kind](dist.group.WORLD, bucket)  # type: ignore[arg-type]
+from distsess.engine.stepper import Gradient, Stepper, total_norm
+from distsess.engine.task import Task
+from distsess.feed.cut import DealtBatch, share
+from distsess.feed.seeding import generator_states, set_generator_states
 
 
 class Strategy(ABC):
-    def __init__(self, measurer: Measurer, state: TrainState, group: Group) -> None:
-        self._measurer, self._state, self._group = measurer, state, group
-        group.broadcast_tensors([p for p in measurer.parameters() if p.layout == torch.strided])
+    """The defaults are for a model that every rank holds whole.
+
+    One that spreads it overrides `build_model`, `replicated` and `norm` as well as `backward`.
+    """
+
+    def __init__(
+        self, plan: Plan, task: Task, hooks: Sequence[Hook], group: Group, device: torch.device
+    ) -> None:
+        self._config, self.group = plan.config, group
+        self.measurer = Measurer(task, plan.config, plan.seed, device, group, self.build_model)
+        self.state = TrainState(task, self.measurer.model, plan.config.optimizer, hooks)
+        self._stepper = Stepper(self.state.optimizers, plan.config.optimizer)
+        group.broadcast_tensors(self.replicated().values())
+
+    def build_model(
+        self, task: Task, config: Config, seed: int, device: torch.device
+    ) -> torch.nn.Module:
+        return whole_model(task, config, seed, device)
+
+    def replicated(self) -> dict[str, torch.Tensor]:
+        """The parameters that must be the same on every rank."""
+        named = self.measurer.model.named_parameters()
+        return {name: parameter for name, parameter in named if parameter.layout == torch.strided}
 
     @abstractmethod
-    def backward(self, batch: Batch) -> list[Sums]:
-        """Leaves the whole batch's gradient on every rank, and returns this rank's sums."""
+    def backward(self, batch: DealtBatch) -> list[Sums]:
+        """Leaves the whole batch's gradient in `.grad`, and returns this rank's sums."""
 
-    def multiplier(self, batch: Batch) -> int:
+    def norm(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        """Of tensors that are laid out as parameters are. Every rank gets the same bits."""
+        return total_norm(tensors)
+
+    @torch.no_grad()
+    def mean_gradient(self, batch: DealtBatch, count: torch.Tensor) -> Gradient:
+        """After `backward`. `count` is what the whole batch's loss is a mean over."""
+        used = [p for p in self.state.optimizers.parameters if p.grad is not None]
+        gradients: list[Any] = [parameter.grad for parameter in used]
+        divisor = (count + (count == 0)) / self._multiplier(batch)
+        norm = self.norm(gradients) / divisor if used else torch.zeros_like(count)
+        return Gradient(used, divisor, norm)
+
+    def step(
+        self,
+        batch: DealtBatch,
+        mean: Gradient,
+        rate_factor: float,
+        idle: torch.Tensor,
+        runs_ahead: bool,
+    ) -> None:
+        """Changes nothing if `idle` is set."""
+        if self.state.optimizers.is_foreign and self.group.size > 1:
+            # Every rank's step then draws what one worker's would, after the last micro-batch.
+            device = self.measurer.device
+            states = self.group.broadcast(generator_states(device), source=batch.holders[-1])
+            set_generator_states(states, device)
+        self._stepper.step(mean, batch.size, rate_factor, idle, runs_ahead, self.norm)
+
+    def own_norm(self, loss: torch.Tensor) -> float:
+        """Of the gradient of a loss that this rank alone has measured."""
+        gradients = self._unshared(loss)
+        return float(total_norm(gradients)) if gradients else 0.0
+
+    def _multiplier(self, batch: DealtBatch) -> int:
         """What `.grad` must be multiplied by to be the sum."""
         return 1
 
-    def unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        """This rank's gradients of `loss`, by `backward`, which reentrant checkpoints need."""
-        self._measurer.zero_grad()
+    def _unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """By `backward`, which reentrant checkpoints need."""
+        self.measurer.zero_grad()
         torch.autograd.backward(loss)
-        return [p.grad for p in self._measurer.parameters() if p.grad is not None]
+        return [p.grad for p in self.measurer.parameters() if p.grad is not None]
 
 
-def strategy_for(config: Config, measurer: Measurer, state: TrainState, group: Group) -> Strategy:
+def strategy_for(config: Config, workers: int) -> type[Strategy]:
     if config.reproducible:
-        return FixedTree(measurer, state, group)
-    if group.size == 1:
-        return Alone(measurer, state, group)
-    return AllReduce(measurer, state, group, config.cluster.compression)
+        return FixedTree
+    return Alone if workers == 1 else AllReduce
 
 
 class Alone(Strategy):
-    def backward(self, batch: Batch) -> list[Sums]:
+    def backward(self, batch: DealtBatch) -> list[Sums]:
         rows: list[Sums] = [{} for _ in batch.mine]
         for part, sums in zip(batch.mine, rows, strict=True):
-            torch.autograd.backward(self._measurer(batch, part, sums))
-        self._state.adopt_thawed()
+            torch.autograd.backward(self.measurer(batch, part, sums))
+        self.state.adopt_thawed()
         return rows
 
 
@@ -68,10 +116,10 @@ class AllReduce(Strategy):
     """DistributedDataParallel, which overlaps the exchange with the backward pass."""
 
     def __init__(
-        self, measurer: Measurer, state: TrainState, group: Group, compression: str | None
+        self, plan: Plan, task: Task, hooks: Sequence[Hook], group: Group, device: torch.device
     ) -> None:
-        super().__init__(measurer, state, group)
-        self._compression, self._narrow = compression, compression == "fp16"
+        super().__init__(plan, task, hooks, group, device)
+        self._narrow = plan.config.cluster.compression == "fp16"
         self._module: Any = None
         self._wrap()
 
@@ -79,53 +127,46 @@ class AllReduce(Strategy):
         """DDP exchanges what is trainable as it is made, so thawing calls for a new one."""
         if self._module:
             self._module._remove_autograd_hooks()
-        measurer, self._wrapped = self._measurer, self._state.trained
+        measurer, self._wrapped = self.measurer, self.state.trained
         flags = [parameter.requires_grad for parameter in self._wrapped]
         for parameter in self._wrapped:
             parameter.requires_grad_(True)
         ignore = DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
         ignore(measurer, measurer.unshared_buffers)  # type: ignore[no-untyped-call]
-        # Looking for unused parameters also stops DDP from regrouping its buckets after the
-        # first update, which would change the order of additions after every resume.
-        self._module = DistributedDataParallel(
-            measurer, find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=False
-        )
+        self._module = self.group.data_parallel(measurer, self._config.cluster.compression)
         for parameter, flag in zip(self._wrapped, flags, strict=True):
             parameter.requires_grad_(flag)
-        if self._compression:
-            self._module.register_comm_hook(self._compression, _compress)
 
-    def backward(self, batch: Batch) -> list[Sums]:
-        self._state.adopt_thawed()
-        if list(map(id, self._state.trained)) != list(map(id, self._wrapped)):
+    def backward(self, batch: DealtBatch) -> list[Sums]:
+        self.state.adopt_thawed()
+        if list(map(id, self.state.trained)) != list(map(id, self._wrapped)):
             self._wrap()
         rows: list[Sums] = []
         for part in batch.mine:
             rows.append({})
-            with self._module.no_sync() if len(rows) < len(batch.mine) else nullcontext():
+            is_last = len(rows) == len(batch.mine)
+            with naming_lost_peers(), nullcontext() if is_last else self._module.no_sync():
                 loss = self._module(batch, part, rows[-1])
                 if self._narrow:  # a sum over a large batch would overflow float16
                     loss = loss / batch.size
                 _backward(loss * 0 if batch.idle else loss)
-        for parameter in self._state.adopt_thawed():  # by the forward pass, so DDP knew nothing
+        for parameter in self.state.adopt_thawed():  # by the forward pass, so DDP knew nothing
             self._average(parameter)
         return [] if batch.idle else rows
 
     def _average(self, parameter: torch.Tensor) -> None:
-        uses = torch.tensor(int(parameter.grad is not None))
-        dist.all_reduce(uses)
-        if uses:
+        if self.group.add_up(torch.tensor(int(parameter.grad is not None))):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            dist.all_reduce(total := gradient.contiguous())
-            parameter.grad = gradient.copy_(total).div_(self._group.size)
+            total = self.group.add_up(gradient.contiguous())
+            parameter.grad = gradient.copy_(total).div_(self.group.size)
 
-    def multiplier(self, batch: Batch) -> int:
+    def _multiplier(self, batch: DealtBatch) -> int:
         """DDP averages over the ranks."""
-        return self._group.size * (batch.size if self._narrow else 1)
+        return self.group.size * (batch.size if self._narrow else 1)
 
-    def unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
+    def _unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
         """After `backward`, DDP would count them as used."""
-        parameters = [p for p in self._measurer.parameters() if p.requires_grad]
+        parameters = [p for p in self.measurer.parameters() if p.requires_grad]
         found = torch.autograd.grad(loss, parameters, allow_unused=True)
         return [gradient for gradient in found if gradient is not None]
 
@@ -146,16 +187,15 @@ class FixedTree(Strategy):
     any number of workers. Each rank adds the whole subtrees that it holds and broadcasts those.
     """
 
-    def backward(self, batch: Batch) -> list[Sums]:
+    def backward(self, batch: DealtBatch) -> list[Sums]:
         # An idle rank measures too, so that it sees what a forward pass thaws or resizes.
         rows, mine = self._add_my_leaves(batch)
-        self._group.broadcast_tensors(self._measurer.stored_buffers().values())
+        self.group.broadcast_tensors(self.measurer.stored_buffers().values())
         tree: list[tuple[range, torch.Tensor]] = []
-        for rank in range(self._group.size):
-            for span in _subtrees(share(batch.parts, rank, self._group.size)):
-                node = mine.pop(0)[1] if rank == self._group.rank else self._empty()
-                if self._group.size > 1:
-                    dist.broadcast(node, src=rank)
+        for rank in range(self.group.size):
+            for span in _subtrees(share(batch.parts, rank, self.group.size)):
+                node = mine.pop(0)[1] if rank == self.group.rank else self._empty()
+                self.group.broadcast_tensors([node], source=rank)
                 _push(tree, span, node)
         total = tree.pop()[1]
         while tree:
@@ -163,17 +203,19 @@ class FixedTree(Strategy):
         self._set_gradients(total)
         return [] if batch.idle else rows
 
-    def _add_my_leaves(self, batch: Batch) -> tuple[list[Sums], list[tuple[range, torch.Tensor]]]:
+    def _add_my_leaves(
+        self, batch: DealtBatch
+    ) -> tuple[list[Sums], list[tuple[range, torch.Tensor]]]:
         rows: list[Sums] = []
         tree: list[tuple[range, torch.Tensor]] = []
         # Every micro-batch sees the buffers as the update found them, and only the first one's
         # changes (BatchNorm's statistics, say) are kept: no other rule ignores the deal.
-        before, kept = (KeptBuffers(self._measurer.stored_buffers) for _ in range(2))
+        before, kept = (KeptBuffers(self.measurer.stored_buffers) for _ in range(2))
         before.keep()
         for part in batch.mine:
             rows.append({})
-            self._measurer.zero_grad()
-            self._measurer(batch, part, rows[-1]).backward()
+            self.measurer.zero_grad()
+            self.measurer(batch, part, rows[-1]).backward()
             if len(rows) == 1:
                 kept.keep()
                 self._lay_out()
@@ -182,21 +224,21 @@ class FixedTree(Strategy):
         return rows, tree
 
     def _lay_out(self) -> None:
-        self._state.adopt_thawed()
-        self._parameters = self._state.trained
+        self.state.adopt_thawed()
+        self._parameters = self.state.trained
         self._sizes = [parameter.numel() for parameter in self._parameters]
         kinds = {parameter.dtype for parameter in self._parameters}
         self._dtype = reduce(torch.promote_types, kinds, torch.float32)
 
     def _empty(self) -> torch.Tensor:
         size = sum(self._sizes) + len(self._sizes)
-        return torch.empty(size, dtype=self._dtype, device=self._measurer.device)
+        return torch.empty(size, dtype=self._dtype, device=self.measurer.device)
 
     def _flat_gradient(self) -> torch.Tensor:
         """All gradients, then for each parameter whether it was used."""
         gradients = [p.new_zeros(p.numel()) if p.grad is None else p.grad for p in self._parameters]
         used = torch.tensor([p.grad is not None for p in self._parameters], dtype=self._dtype)
-        return torch.cat([*(g.reshape(-1) for g in gradients), used.to(self._measurer.device)])
+        return torch.cat([*(g.reshape(-1) for g in gradients), used.to(self.measurer.device)])
 
     def _set_gradients(self, total: torch.Tensor) -> None:
         *pieces, uses = total.split([*self._sizes, len(self._sizes)])

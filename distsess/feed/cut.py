@@ -1,6 +1,62 @@
 """Cuts a batch into micro-batches and deals them to ranks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from distsess.control.timeline import Progress
+from distsess.feed.source import Source
+
+
+class DealtBatch(NamedTuple):
+    """A global batch, as one rank holds it."""
+
+    start: Progress
+    size: int
+    parts: int
+    """Micro-batches over all ranks."""
+    mine: dict[int, Any]
+    """This rank's micro-batches by index."""
+    idle: bool = False
+    """This rank has no share, and `mine` repeats another's so that collectives line up."""
+    holders: Sequence[int] = (0,)
+    """The rank that has each micro-batch."""
+    offsets: Sequence[Sequence[int]] = ()
+    """Where each micro-batch's samples stand in the batch."""
+    idlers: Sequence[int] = ()
+    """All the ranks that are `idle`."""
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """Reads one rank's share of a source's batches."""
+
+    source: Source
+    purpose: Literal["train", "evaluate", "predict"]
+    micro_size: int | None = None
+    rank: int = 0
+    workers: int = 1
+    smallest_part: int = 1
+
+    def __getitem__(self, place: tuple[Progress, int]) -> DealtBatch:
+        start, size = place
+        return self.deal(start, self.source.samples(start, size))
+
+    def deal(self, start: Progress, samples: list[int]) -> DealtBatch:
+        size, workers, training = len(samples), self.workers, self.purpose == "train"
+        parts = count_parts(size, self.micro_size, workers, self.smallest_part)
+        may_reorder = parts > 1 and self.purpose != "predict"
+        offsets = cut(size, parts, self.source.lengths(start, samples) if may_reorder else None)
+        # Evaluation rotates the shares, so that small batches still keep every rank busy.
+        turn = 0 if training else start.updates
+        indices = share(parts, (self.rank + turn) % workers, workers)
+        holders = [(part * workers // parts - turn) % workers for part in range(parts)]
+        idle = training and not indices
+        mine = {
+            i: self.source.load(start, samples, i, offsets[i]) for i in ([0] if idle else indices)
+        }
+        idlers = sorted({*range(workers)} - {*holders}) if training else ()
+        return DealtBatch(start, size, parts, mine, idle, holders, offsets, idlers)
 
 
 def count_parts(size: int, micro_size: int | None, workers: int, smallest: int = 1) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from distsess.control.order import derived_seed
 
@@ -17,23 +16,29 @@ def seed_generators(*key: int | str, device: torch.device | None = None) -> None
     seed = derived_seed(*key)
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed is 400 times slower
-    if device and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    for generator in _torch_generators(device):  # torch.manual_seed is 400 times slower
+        generator.manual_seed(seed)
 
 
-def share_generators(source: int, device: torch.device) -> None:
-    """On every rank together: all go on as that rank's generators would."""
-    ours = [torch.default_generator]
-    ours += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    states: list[Any] = [random.getstate(), np.random.get_state()]
-    box = [states + [generator.get_state().numpy() for generator in ours]]
-    dist.broadcast_object_list(box, source, device=torch.device("cpu"))
-    python, numpy, *rest = box[0]
+def generator_states(device: torch.device | None = None) -> tuple[Any, ...]:
+    """Plain data, which compares equal for as long as nothing is drawn."""
+    kind, words, *position = np.random.get_state()
+    ours = [generator.get_state().numpy().tobytes() for generator in _torch_generators(device)]
+    return random.getstate(), (kind, np.asarray(words).tobytes(), *position), ours
+
+
+def set_generator_states(states: tuple[Any, ...], device: torch.device | None = None) -> None:
+    python, (kind, words, position, has_gauss, gauss), ours = states
     random.setstate(python)
-    np.random.set_state(numpy)
-    for generator, state in zip(ours, rest, strict=True):
-        generator.set_state(torch.from_numpy(state))
+    np.random.set_state((kind, np.frombuffer(words, np.uint32), position, has_gauss, gauss))
+    for generator, state in zip(_torch_generators(device), ours, strict=True):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _torch_generators(device: torch.device | None) -> list[torch.Generator]:
+    if device and device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator]
 
 
 @contextmanager
@@ -47,14 +52,3 @@ def borrowed_generators() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-
-
-def generator_states() -> tuple[Any, ...]:
-    """Compares equal for as long as nothing is drawn."""
-    _, words, *position = np.random.get_state()
-    return (
-        random.getstate(),
-        np.asarray(words).tobytes(),
-        position,
-        torch.default_generator.get_state().numpy().tobytes(),
-    )

@@ -181,8 +181,7 @@ def test_the_guard_reads_nothing_from_a_device():
     )
     for _ in range(3):
         watch.before_update()
-        watch.measured(number, number, 1.0)
-        assert watch.halts(number).is_meta
+        assert watch.halts(number, number, number, 1.0).is_meta
 
 
 class NeedsTwo(Rows):

@@ -1,0 +1,98 @@
+"""`Group` needs no default process group, and names a lost peer by type."""
+
+import multiprocessing
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import distsess as ds
+from distsess.engine.group import Group, LostPeerError, naming_lost_peers, use_interface_of
+from tests.engine import kinds
+from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go
+
+pytestmark = pytest.mark.slow
+
+
+class Unpicklable:
+    def __reduce__(self):
+        raise RuntimeError("my own fault")
+
+
+def failure(call):
+    try:
+        call()
+    except Exception as error:
+        return type(error)
+    return None
+
+
+def member(meeting, world_rank, answers):
+    """The group is the world's ranks 1 and 2, and rank 0 leaves at once."""
+    use_interface_of("127.0.0.1")
+    store, wait = dist.FileStore(meeting, 3), timedelta(seconds=20)
+    dist.init_process_group("gloo", store=store, rank=world_rank, world_size=3, timeout=wait)
+    peers = dist.new_group([1, 2], timeout=wait)
+    if world_rank == 0:
+        os._exit(0)
+    group = Group(peers)
+    rank, other = group.rank, 1 - group.rank
+    mine = torch.tensor([rank + 1.0])
+    model = group.data_parallel(layer := torch.nn.Linear(1, 1), None)
+
+    def backward():
+        with naming_lost_peers():
+            model(mine).backward()
+
+    backward()
+    found = {
+        "broadcast": [group.broadcast(str(rank) * n, source=1) for n in (1, 1005, 1006, 5000)],
+        "gather": group.gather(rank),
+        "sum": group.add_up(mine.clone()).item(),
+        "trade": group.trade({other: mine}, {other: mine})[0].item(),
+        "gradient": layer.weight.grad.item(),
+        "own fault": failure(lambda: group.gather(Unpicklable())),
+    }
+    if rank == 1:
+        os._exit(0)
+    calls = [backward, lambda: group.broadcast(None, source=1), lambda: group.gather(0)]
+    calls += [lambda: group.add_up(mine), lambda: group.trade({}, {other: mine})]
+    answers.send(found | {"after the death": set(map(failure, calls))})
+    os._exit(0)
+
+
+def test_collectives_stay_within_the_group_and_a_death_has_a_type(tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["distsess.launch.processes", "torch._dynamo"])
+    ours, theirs = context.Pipe()
+    for rank in range(3):
+        arguments = (str(tmp_path / "meeting"), rank, theirs)
+        context.Process(target=member, args=arguments, daemon=True).start()
+    theirs.close()
+    assert ours.recv() == {
+        "broadcast": ["1" * n for n in (1, 1005, 1006, 5000)],
+        "gather": [0, 1],
+        "sum": 3,
+        "trade": 2,
+        "gradient": 1.5,
+        "own fault": RuntimeError,
+        "after the death": {LostPeerError},
+    }
+
+
+class Talkative(kinds.Base):
+    def measure(self, model, batch):
+        if dist.is_initialized():
+            dist.all_reduce(ranks := torch.tensor(dist.get_rank() + 1))
+            assert ranks == 3
+        return super().measure(model, batch) | {"ranks": ds.Sum(dist.is_initialized(), 1)}
+
+
+def test_a_task_may_use_the_default_group(tmp_path):
+    def check(event):
+        assert not isinstance(event, ds.Trained) or event.metrics["ranks"] == 1
+
+    go(tmp_path, Talkative(), workers=2, callbacks=[check])
+    assert_trained_as_by_a_plain_loop(tmp_path, Talkative)
