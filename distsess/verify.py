@@ -1,15 +1,21 @@
 """Puts the promise to the test on a user's own task, in scratch folders on this machine."""
 
+import math
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import torch
 
 from distsess.config.keys import Config
 from distsess.control.events import Event, Trained
+from distsess.engine.devices import local_device
+from distsess.engine.rehearsal import Findings, rehearse_task
 from distsess.launch.processes import Processes, WorkerDiedError
 from distsess.planning.prepare import prepare
 from distsess.session import run
@@ -34,26 +40,64 @@ class Check:
 class Verification:
     matched: bool
     checks: list[Check]
+    warnings: list[str]
+    """What the rehearsal found, or why there was none."""
 
 
 def verify(config: Config, announce: Callable[[str], None]) -> Verification:
-    workers = min(config.cluster.fewest, 2)
     with tempfile.TemporaryDirectory(prefix="distsess-") as scratch:
 
         def attempts(name: str, config: Config, sizes: Sequence[int]) -> RunRecord:
             announce(f"Running {UPDATES} updates: {name}")
             return _run_with_kills(_shortened(config, Path(scratch, name)), sizes)
 
+        findings, resolved = _rehearsed(_shortened(config, Path(scratch, "rehearsal")))
+        size, micro_size = resolved.batch.schedule[0][1], resolved.batch.micro_size
+        workers = min(config.cluster.fewest, 2)
+        exact = config.updated({"reproducible": True, "cluster": {"compression": None}})
+        # With one micro-batch on each of two workers, even buffers change as with `reproducible`.
+        half = min(micro_size or size, -(-size // max(config.cluster.fewest, 2)))
+        pair = exact.updated({"batch": {"size": 2 * half, "micro_size": half}})
+        if findings.gathers:  # which lets no worker have two micro-batches
+            whole = {"batch": {"micro_size": sys.maxsize}}
+            exact, config = exact.updated(whole), config.updated(whole if micro_size else {})
+            pair = pair.updated({key: {"batch_size": 2 * half} for key in ("validation", "test")})
+
         unbroken = attempts("unbroken", config, [workers])
         resumed = attempts("killed and resumed", config, [workers] * 3)
-        exact = config.updated({"reproducible": True, "cluster": {"compression": None}})
+        resume = _compare("resume", "unbroken, against killed twice", unbroken, resumed)
+
         alone = unbroken if config.reproducible else attempts("reproducible", exact, [1])
         resized = attempts("killed and resized", exact, [2, 3, 1])
-        checks = [
-            _compare("resume", "unbroken, against killed twice", unbroken, resumed),
-            _compare("resize", "with reproducible, against 2, 3 and 1 workers", alone, resized),
-        ]
-    return Verification(all(check.matched for check in checks), checks)
+        resize = _compare("resize", "with reproducible, against 2, 3 and 1 workers", alone, resized)
+        if resize.matched and not config.reproducible:
+            fixed = attempts("in halves", pair, [2 if findings.gathers else 1])
+            usual = attempts("on 2 workers", pair.updated({"reproducible": False}), [2])
+            rounding = 5e-2 if resolved.precision == "bf16" else 1e-3
+            compares = "with reproducible, against 2 workers without"
+            if (loose := _compare("resize", compares, fixed, usual, rounding)).matched:
+                resize = replace(resize, compares=f"{resize.compares}, and 2 without it")
+            else:
+                resize = loose
+
+    checks, warnings = [resume, resize], findings.warnings
+    if findings.cut and not micro_size:  # so the number of workers sets the cut
+        checks.append(Check("cut", "a batch whole, against halved", False, None, findings.cut))
+    if kept := findings.kept_outputs:
+        checks.append(Check("outputs", "summarize, on the same sums twice", False, None, kept))
+    if findings.obstacle:
+        warnings.append(f"The rehearsal on a copy of the task was cut short: {findings.obstacle}")
+    return Verification(all(check.matched for check in checks), checks, warnings)
+
+
+def _rehearsed(config: Config) -> tuple[Findings, Config]:
+    """With the configuration as the task's defaults and planning complete it."""
+    with Console(quiet=True):
+        job = prepare(config, None, (), fresh=False).job
+        device = local_device(config.cluster.device)
+        findings = rehearse_task(job.plan, job.task, job.datasets, device)
+    torch.cuda.empty_cache()  # the workers need the room
+    return findings, job.plan.config
 
 
 def _shortened(config: Config, run_dir: Path) -> Config:
@@ -81,7 +125,9 @@ def _run_with_kills(config: Config, sizes: Sequence[int]) -> RunRecord:
         sized = config.updated({"cluster": {"workers": workers}})
         expected = (WorkerDiedError,) if callbacks else ()
         with Console(quiet=True) as console, suppress(*expected):
-            result = run(prepare(sized, None, callbacks, fresh=False), Processes(), console)
+            prepared = prepare(sized, None, callbacks, fresh=False)
+            prepared = replace(prepared, job=replace(prepared.job, rehearsed=True))
+            result = run(prepared, Processes(), console)
             if result.state == "interrupted":
                 raise KeyboardInterrupt
     return read_run(config.run_dir)
@@ -96,15 +142,23 @@ class _KillAt:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _compare(name: str, compares: str, expected: RunRecord, actual: RunRecord) -> Check:
+def _compare(
+    name: str, compares: str, expected: RunRecord, actual: RunRecord, rounding: float = 0
+) -> Check:
     ours, theirs = _trace(expected), _trace(actual)
     for update, what in sorted(ours | theirs, key=lambda key: key[0]):
         one, other = ours.get((update, what)), theirs.get((update, what))
-        if repr(one) != repr(other):
+        if repr(one) != repr(other) and not _are_close(one, other, rounding):
             return Check(name, compares, False, update, f"{what}: {one!r} against {other!r}")
-    if expected.result.weights_sha256 != actual.result.weights_sha256:
+    if not rounding and expected.result.weights_sha256 != actual.result.weights_sha256:
         return Check(name, compares, False, None, "every loss matched, but not the last weights")
     return Check(name, compares, True, None, "every loss, gradient norm, reading and weight")
+
+
+def _are_close(one: float | None, other: float | None, rounding: float) -> bool:
+    if one is None or other is None or not rounding:
+        return False
+    return math.isclose(one, other, rel_tol=rounding, abs_tol=rounding**2)
 
 
 def _trace(record: RunRecord) -> dict[tuple[int, str], float | None]:

@@ -83,6 +83,8 @@ def test_each_sample_is_read_once_an_epoch_across_resizes(tmp_path):
     for workers, updates in ((2, 2), (1, 4), (3, 7), (2, 14)):
         train_on(workers, tmp_path / "run", task, batch={"size": 6}, stop={"max_updates": updates})
     read = list(map(int, task.log.read_text().split()))
+    rehearsed, read = read[:8], read[8:]  # four samples, whole and halved
+    assert Counter(rehearsed) == Counter(Order(42, 1).samples(1, 0, 4) * 2)
     for epoch, samples in enumerate((read[:42], read[42:]), start=1):
         order = Order(42, 1).samples(epoch, 0, 42)
         for start in range(0, 42, 6):

@@ -16,12 +16,14 @@ from distsess.control.plan import Plan
 from distsess.engine.datasets import open_datasets
 from distsess.engine.devices import torch_settings
 from distsess.engine.group import Group, is_lost_peer
+from distsess.engine.rehearsal import rehearse_task
 from distsess.engine.replica import Replica
 from distsess.engine.task import Dataset
 from distsess.errors import InputError, one_line, suggestion
 from distsess.store.folder import Folder
 from distsess.store.history import HISTORY_TABLE
 from distsess.store.lease import Attempt, prove_access
+from distsess.store.manifest import list_commits
 from distsess.store.record import result_of
 from distsess.store.writer import Writer
 from distsess.tracking.console import LIVE
@@ -49,6 +51,9 @@ def work(
     prove_access(folder, job.session, rank)
     with torch_settings(device, threads, config.reproducible):
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
+        if rank == 0 and not job.rehearsed and not list_commits(folder)[0].commit:
+            # With no group yet, a collective of the task's own cannot leave this rank waiting.
+            rehearse_task(job.plan, job.task, datasets, device).warn()
         with closing(Replica(job.plan, job.task, datasets, join(), device, job.hooks)) as replica:
             vault = Vault(replica, folder, config.origin)
             if rank == 0:

@@ -21,6 +21,8 @@ class Job:
     hooks: Sequence[Hook] = ()
     session: str = ""
     profile: bool = False
+    rehearsed: bool = False
+    """The caller has done it, so a first start need not."""
     datasets: Mapping[str, Dataset] = field(default_factory=dict)
     """Already open in the driver. They are not pickled: other processes open their own."""
 
