@@ -8,15 +8,12 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
-
-from distsess.control.weights import Array, Weights
 
 T = TypeVar("T")
 _COMMAND_BYTES = 1024
@@ -112,17 +109,6 @@ class Group:
             wrapped.register_comm_hook((_COMPRESSORS[compression], self._peers), _compress)
         return wrapped
 
-    def broadcast_weights(self, weights: Weights | None) -> Weights:
-        """Array by array, since pickling would hold two more copies of a large model."""
-        arrays = weights.arrays if weights else {}
-        layouts = {name: (a.data.shape, a.data.dtype.str, a.dtype) for name, a in arrays.items()}
-        structure, layouts = self.broadcast((weights.structure if weights else {}, layouts))
-        if weights is None:
-            empty = {n: Array(np.empty(s, held), dtype) for n, (s, held, dtype) in layouts.items()}
-            weights = Weights(structure, empty)
-        self.broadcast_tensors([torch.from_numpy(array.data) for array in weights.arrays.values()])
-        return weights
-
 
 def _compress(
     state: tuple[Callable[..., Any], dist.ProcessGroup], bucket: dist.GradBucket
@@ -166,21 +152,16 @@ def _collective() -> Iterator[None]:
 
 @contextmanager
 def naming_lost_peers() -> Iterator[None]:
-    """Around code that mixes torch's collectives with other work."""
-    try:
-        yield
-    except RuntimeError as error:
-        if is_lost_peer(error) and not isinstance(error, LostPeerError):
-            raise LostPeerError(str(error)) from error
-        raise
+    """Around code whose collectives do not pass through `Group`.
 
-
-def is_lost_peer(error: BaseException) -> bool:
-    """Whether this only says that another rank died or stalled.
-
-    Two kinds of collective do not pass through `Group`: a task's own, and those that DDP's C++
-    makes inside backward, of which a hook would see only the buckets. There gloo's plain
+    Those are a task's own, and the ones that DDP's C++ makes inside backward. There gloo's plain
     RuntimeError can be told from the task's by nothing but its text.
     """
-    from_gloo = isinstance(error, RuntimeError) and re.search(r"gloo/.*\.(cc|h):", str(error))
-    return isinstance(error, LostPeerError | dist.DistError) or bool(from_gloo)
+    try:
+        yield
+    except LostPeerError:
+        raise
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or re.search(r"gloo/.*\.(cc|h):", str(error)):
+            raise LostPeerError(str(error)) from error
+        raise

@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, Literal
 
 from distsess.control.events import Event
-from distsess.engine.group import is_lost_peer
+from distsess.engine.group import LostPeerError
 from distsess.errors import ExplainedError, RunError, users_traceback
 from distsess.launch.messages import Ended, Notice, Printed
 from distsess.launch.watchdog import Watchdog
@@ -51,7 +51,7 @@ class RemoteHost:
             ):
                 yield
         except Exception as error:
-            if not is_lost_peer(error):
+            if not isinstance(error, LostPeerError):
                 explained = isinstance(error, ExplainedError)
                 self.send(Ended(error if explained else RunError(users_traceback(error))))  # type: ignore[arg-type]
             raise

@@ -15,7 +15,7 @@ from distsess.control.events import Callback, Event, Trained
 from distsess.control.plan import Plan
 from distsess.engine.datasets import open_datasets
 from distsess.engine.devices import torch_settings
-from distsess.engine.group import Group, is_lost_peer
+from distsess.engine.group import Group, LostPeerError, naming_lost_peers
 from distsess.engine.rehearsal import rehearse_task
 from distsess.engine.replica import Replica
 from distsess.engine.task import Dataset
@@ -38,6 +38,7 @@ from distsess.worker.vault import Vault
 logger = logging.getLogger("distsess")
 
 
+@naming_lost_peers()
 def work(
     job: Job,
     host: Host,
@@ -91,13 +92,14 @@ def _lead(job: Job, replica: Replica, vault: Vault, host: Host, folder: Folder) 
         try:
             parameters = sum(parameter.numel() for parameter in replica.model.parameters())
             leader.start(replica.group.size, replica.measurer.device.type, parameters)
-            loop.run(replica, vault, leader, host.still_alive)
+            with naming_lost_peers():
+                loop.run(replica, vault, leader, host.still_alive)
             vault.release()  # the export for MLflow needs the room
             manifest = writer.manifest
             folder.write(HISTORY_TABLE, history_csv(writer.history()))
             leader.finish(result_of(folder, manifest, manifest.status, manifest.reason))
         except Exception as error:
-            if not is_lost_peer(error):
+            if not isinstance(error, LostPeerError):
                 with suppress(Exception):  # the first error is the one to show
                     leader.finish(result_of(folder, writer.manifest, "failed", one_line(error)))
             raise
