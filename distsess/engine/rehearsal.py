@@ -93,7 +93,8 @@ class _Rehearsal:
         self.model = self._measurer.model
         size = min(config.batch.schedule[0][1], plan.samples["train"])
         share = config.batch.micro_size or -(-size // config.cluster.fewest)
-        self._half = min(_MOST_SAMPLES, size, max(share, 2)) // 2
+        fitting = max(share, min(2 * share, 4))  # with no gradient. A half of one has no others
+        self._half = min(_MOST_SAMPLES, size, fitting) // 2
         narrow = any(p.is_floating_point() and p.itemsize < 4 for p in self.model.parameters())
         rounding = 1e-4 if device.type == "cpu" else 5e-3  # a GPU may use TF32
         self._tolerance = 3e-2 if narrow or config.precision == "bf16" else rounding

@@ -1,5 +1,6 @@
 """The rehearsal names what is right only on one worker, and leaves no trace in the run."""
 
+import itertools
 import random
 import threading
 import tracemalloc
@@ -161,6 +162,11 @@ def test_only_a_real_fault_is_named(tmp_path, case):
     assert findings.warnings == ([getattr(findings, fault)] if fault else [])
 
 
+def test_a_small_micro_batch_is_still_cut(tmp_path):
+    findings = found(tmp_path, Negatives(), reproducible=True)
+    assert "4 samples give" in findings.cut
+
+
 def test_rounding_is_no_fault(tmp_path):
     findings = found(tmp_path, Toy(), precision="bf16")
     assert (findings.warnings, findings.obstacle) == ([], None)
@@ -174,6 +180,9 @@ def test_only_the_first_start_and_a_dry_run_warn(tmp_path, capsys):
     assert "ds.Rows" in capsys.readouterr().err
 
 
+CALLS, DRAWS = 0, {}
+
+
 class Jittered(list):
     def __getitem__(self, index):
         if isinstance(index, slice):
@@ -182,12 +191,20 @@ class Jittered(list):
         return x + self.generator.normal(), y
 
 
+def from_globals():
+    global CALLS
+    CALLS += 1
+    return CALLS / 10 + DRAWS["shift"].random()
+
+
 class Stateful(kinds.Base):
     """Whatever is called once more than in a plain loop changes the weights."""
 
     counts: ClassVar = Counter()
 
     def __init__(self):
+        global CALLS
+        CALLS, DRAWS["shift"] = 0, np.random.default_rng(1)
         self.counts.clear()
         self.generator, self.steps = torch.Generator().manual_seed(0), torch.zeros(())
 
@@ -204,7 +221,7 @@ class Stateful(kinds.Base):
         shift = (self.steps + self.counts["measure"]) / 10 + torch.rand(
             (), generator=self.generator
         )
-        return super().measure(model, (batch[0], batch[1] + shift))
+        return super().measure(model, (batch[0], batch[1] + shift + from_globals()))
 
 
 def test_the_run_is_as_if_there_had_been_none(tmp_path):
@@ -255,15 +272,15 @@ def test_samples_are_shared_and_not_copied():
 def test_its_model_is_freed_before_the_runs_is_built(tmp_path, in_a_cycle):
     class Task(Keeps):
         def model(self):
-            assert not any(weight() is not None for weight in weights)
+            assert not alive
             self.net = super().model()
             self.net.owner = self if in_a_cycle else None
-            weights.append(weakref.ref(self.net[0].weight))
+            alive[next(builds)] = self.net[0].weight
             return self.net
 
-    weights = []
+    alive, builds = weakref.WeakValueDictionary(), itertools.count()
     train(tmp_path, Task(), **BRIEF)
-    assert len(weights) == 2
+    assert next(builds) == 2
 
 
 class ThriceWrong(Keeps, Negatives):
