@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from distsess.config.keys import Config
+from distsess.config.resuming import Keeps, kept_by_amending
 from distsess.control.events import Amended
 from distsess.control.state import Faults
 from distsess.engine.measurer import Measurer
@@ -20,7 +22,6 @@ from distsess.store.record import read_run
 from distsess.worker.job import Job
 
 Changes = Mapping[str, tuple[Any, Any]]
-_LEAVE_READINGS_COMPARABLE = ("optimizer.", "batch.", "cluster.", "reproducible", "init_from")
 
 
 def amend(
@@ -31,11 +32,12 @@ def amend(
     state = copy.deepcopy(manifest.state)
     state.forget_faults()
     state.amended_at, state.misses = state.spent.updates, 0
-    if not all(key.startswith("optimizer.") for key in changes):
+    kept = min((kept_by_amending(Config, key) for key in changes), default=max(Keeps))
+    if kept < Keeps.OPEN_WINDOW:
         state.window = None  # its place or its readings belong to the old recipe
     # The paired test compares batch with batch, and their size follows `batch.size` by default.
     regrouped = job.plan.config.validation.confidence and any("batch." in key for key in changes)
-    if regrouped or not all(key.startswith(_LEAVE_READINGS_COMPARABLE) for key in changes):
+    if regrouped or kept < Keeps.CANDIDATES_VALUE:
         _check_fit(manifest, job, folder)
         state.test = None
         if best := state.candidate:  # it is read again before anything is compared with it
