@@ -15,9 +15,10 @@ from distsess.feed.seeding import borrowed_generators
 from distsess.launch.choice import Launcher, launcher_for
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Lost
-from distsess.planning.checks import mention_surprises
+from distsess.planning.attributes import noting_own_changes
 from distsess.planning.prepare import Prepared, prepare
 from distsess.planning.recipe import without_secrets
+from distsess.planning.surprises import mention_surprises
 from distsess.store.aside import set_aside
 from distsess.store.history import encode_event
 from distsess.store.journal import stored
@@ -81,7 +82,7 @@ def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
         catch_up(job, read_run(folder))
         result = read_run(folder).result
     else:
-        with closing(launcher):
+        with closing(launcher), noting_own_changes(job.task):
             launcher.check(job)
             _train_under_lease(prepared, launcher, console)
         result = read_run(folder).result

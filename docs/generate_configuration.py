@@ -27,6 +27,8 @@ prints every key as resolved, since a built-in task brings defaults of its own.
 - `1e-3` is a number everywhere. `2:50:2` and dates are text.
 - On resume, a free key may change. A fixed one is part of the recipe, and a change to it is
   [refused unless it is amended](reliability.md#changing-a-run). A task's arguments are all fixed.
+- A key that the others leave with no effect is refused or warned of, such as `task.model.heads`
+  with an LSTM.
 - Relative paths start at the current folder.
 - A file and its overrides may hold {config_text.MAX_BYTES:,} bytes and \
 {config_text.MAX_VALUES:,} keys and values, nested {config_text.MAX_DEPTH} deep.

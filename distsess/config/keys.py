@@ -18,7 +18,15 @@ from pydantic_core import to_jsonable_python
 from distsess.config.batch_sizes import BatchSize, Schedule, as_schedule, checked_size
 from distsess.config.durations import DataPeriod, Duration, Period, WallTime
 from distsess.config.resuming import Fixed, Free, FreeUnlessPaired, FreeUnlessReproducible, Keeps
-from distsess.config.sections import Count, Fraction, Natural, NonNegative, Positive, Section
+from distsess.config.sections import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Unused,
+)
 from distsess.config.text import MAX_BYTES, check_size, merged, parse_yaml, with_override
 from distsess.errors import InputError
 from distsess.redaction import redact, redact_tree
@@ -99,6 +107,10 @@ class BatchConfig(Section):
         as_schedule(self.size, self.epoch_size)
         return self
 
+    def without_effect(self) -> Unused:
+        if not isinstance(self.size, list):
+            yield ("epoch_size",), "size is not a list"
+
 
 class ScheduleConfig(Section):
     type: Fixed[Literal["constant", "linear", "cosine", "step", "exponential"]] = "constant"
@@ -163,6 +175,10 @@ class TestConfig(Section):
         as_schedule(self.batch_size or 1, self.epoch_size)
         return self
 
+    def without_effect(self) -> Unused:
+        if not isinstance(self.batch_size, list):
+            yield ("epoch_size",), "batch_size is not a list"
+
 
 class ValidationConfig(TestConfig):
     batch_size: FreeUnlessPaired[Size | None] = None
@@ -226,6 +242,12 @@ class StopConfig(Section):
     max_time: Free[WallTime | None] = None
     """Time spent, over all restarts."""
 
+    def without_effect(self) -> Unused:
+        if self.rule != "annealing-count":
+            yield ("max_annealings",), f"stop.rule is {self.rule}"
+        if self.rule == "epoch-count":
+            yield ("min_epochs",), f"stop.rule is {self.rule}"
+
 
 class CheckpointConfig(Section):
     every: Free[Period | None] = Duration(600, "seconds")
@@ -277,6 +299,10 @@ class ClusterConfig(Section):
         if self.timeout.amount > _LONGEST_WAIT and (self.most > 1 or self.address):
             raise ValueError(f"timeout: expected at most the limit of {_LONGEST_WAIT:g} seconds")
         return self
+
+    def without_effect(self) -> Unused:
+        if self.most == 1:
+            yield ("compression",), "one worker sends no gradients"
 
 
 class TrackingConfig(Section):

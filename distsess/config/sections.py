@@ -1,6 +1,6 @@
 """The base of every configuration section, and its errors in the user's own keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -23,6 +23,9 @@ Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_a_flag)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
+
+Unused = Iterator[tuple[tuple[str, ...], str]]
+"""Groups of keys, each with the reason why nothing reads them."""
 
 
 class Section(BaseModel):
@@ -52,6 +55,10 @@ class Section(BaseModel):
                     context = {"key": str(key), "hint": suggestion(str(key), cls.model_fields)}
                     raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
         return data
+
+    def without_effect(self) -> Unused:
+        """The keys that its other keys leave unread. Setting one earns a warning."""
+        yield from ()
 
 
 S = TypeVar("S", bound=Section)

@@ -5,8 +5,8 @@ import inspect
 import json
 import logging
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,13 +21,14 @@ from distsess.control.stoppers import finish_reason
 from distsess.engine.datasets import open_datasets
 from distsess.engine.hook import Hook
 from distsess.engine.optimizers import check_optimizer
-from distsess.engine.task import Task
+from distsess.engine.task import Dataset, Task
 from distsess.errors import InputError, suggestion
 from distsess.feed.seeding import seed_generators
 from distsess.planning import checks, resolve
 from distsess.planning.amendment import amend, may_be_mended
-from distsess.planning.budgets import default_budget_warnings, zero_rate_warnings
+from distsess.planning.attributes import attribute_warnings, attributes_of, noting_own_changes
 from distsess.planning.recipe import differences, recipe_of, without_secrets
+from distsess.planning.surprises import surprises_in
 from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
 from distsess.store.manifest import Manifest, Stamp, StoredSnapshot, list_commits
@@ -61,6 +62,26 @@ class Prepared:
         return manifest.status == "finished" and bool(finish_reason(plan, state)) and not untested
 
 
+@dataclass(frozen=True)
+class _Found:
+    """What the run folder holds."""
+
+    folder: Folder
+    fresh: bool
+    commits: list[Stamp]
+    last: Recovered | None
+    assets: dict[str, Any]
+
+    @property
+    def begun(self) -> Manifest | None:
+        """A run that has committed no update binds nothing, so a first mistake is easy to mend."""
+        return self.last.manifest if self.last and self.last.manifest.snapshots else None
+
+    @property
+    def damage(self) -> list[str]:
+        return self.last.warnings if self.last else []
+
+
 def prepare(
     config: Config,
     task: Task | None,
@@ -75,13 +96,43 @@ def prepare(
     Not if it is to be `thorough`, as it must be where no worker follows.
     """
     again = partial(prepare, config, task, callbacks, fresh, amending, hooks, thorough=True)
-    config = resolve.with_environment(config)
     task, config = _task_of(config, task)
-    checks.check_methods(task)
     statistic = _statistic_of(config)
     callbacks = [*map(_build_callback, config.callbacks), *callbacks]
     hooks = [*map(_build_hook, config.hooks), *hooks]
     checks.check_hooks(hooks)
+    found = _look_at_folder(config, fresh, amending, thorough)
+
+    attributes = attributes_of(task, config)
+    with noting_own_changes(task):
+        task.seed = resolve.resolved_seed(config, found.last.manifest.config if found.last else {})
+        initial = _fit_assets(task, config, found.begun, found.assets)
+        defaults = task.defaults()
+        plan, datasets = _plan(task, resolve.with_task_defaults(config, defaults, task.seed), found)
+        assert plan.config.tracking.every
+        Callbacks(callbacks, plan.config.tracking.every).state_dict()  # checks cadences and state
+        recipe = recipe_of(plan, task, hooks, initial)
+        job = Job(plan, task, callbacks, statistic, recipe, hooks, datasets=datasets)
+        manifest, amendment = _starting_manifest(job, found, amending)
+
+    earlier = manifest.attributes if found.begun else {}
+    manifest = replace(manifest, attributes=earlier | attributes)
+    surprises = [
+        *surprises_in(plan, manifest.state, task, config, defaults),
+        *attribute_warnings(earlier, attributes, task, config),
+    ]
+    if amendment:
+        state = manifest.state.continued(plan.config, manifest.config)
+        if reason := finish_reason(plan, state):
+            surprises.append(f"The run has ended ({reason}). Loosen that, under `stop`, to go on.")
+    prepared = Prepared(
+        job, found.folder, found.fresh, found.commits, found.damage, surprises, manifest, amendment
+    )
+    unchecked = not (thorough or amending) and prepared.already_finished
+    return again() if unchecked and recover(found.folder) != found.last else prepared
+
+
+def _look_at_folder(config: Config, fresh: bool, amending: bool, thorough: bool) -> _Found:
     folder = Folder(config.run_dir, patient=True)
     folder.hasty.check_usable()
     fresh = fresh or not config.checkpoint.restore or bool(unfinished_move(folder))
@@ -93,55 +144,39 @@ def prepare(
         raise InputError("init_from: name another run than run_dir")
     commits = list_commits(folder)
     last, assets = (None, {}) if fresh else _last_commit(folder, thorough or amending)
-    # A run that has committed no update binds nothing, so a first mistake is easy to mend.
-    begun = last.manifest if last and last.manifest.snapshots else None
+    return _Found(folder, fresh, commits, last, assets)
 
-    task.seed = resolve.resolved_seed(config, last.manifest.config if last else {})
-    initial = _fit_assets(task, config, begun, assets)
-    given = resolve.with_task_defaults(config, task.defaults()).updated({"seed": task.seed})
+
+def _plan(task: Task, config: Config, found: _Found) -> tuple[Plan, Mapping[str, Dataset]]:
     for uri in task.files():
         files.local_copy(str(uri))  # names a missing file before the task trips over it
-    validation = given.validation
-    splits = dict.fromkeys(["train", validation.split, *validation.monitor, "test"])
+    splits = dict.fromkeys(["train", config.validation.split, *config.validation.monitor, "test"])
     datasets = open_datasets(task, splits)
-    plan = Plan(given, {split: len(dataset) for split, dataset in datasets.items()})
+    plan = Plan(config, {split: len(dataset) for split, dataset in datasets.items()})
     checks.check_sizes(plan)
-    plan = resolve.with_choices(plan, begun.config if begun else {})
+    plan = resolve.with_choices(plan, found.begun.config if found.begun else {})
     check_optimizer(plan.config.optimizer)
-    assert plan.config.tracking.every
-    Callbacks(callbacks, plan.config.tracking.every).state_dict()  # checks cadences and state
+    return plan, datasets
 
-    recipe = recipe_of(plan, task, hooks, initial)
-    job = Job(plan, task, callbacks, statistic, recipe, hooks, datasets=datasets)
-    amendment = None
-    if last and (begun or last.manifest.recipe == recipe):
-        manifest = without_secrets(last.manifest)
-    else:
-        recorded = plan.config.recorded()
-        manifest = Manifest(uuid.uuid4().hex, "running", None, recorded, recipe, State())
-    damage = last.warnings if last else []
-    changes = differences(recipe, begun) if begun else {}
+
+def _starting_manifest(job: Job, found: _Found, amending: bool) -> tuple[Manifest, Amended | None]:
+    last, begun, folder = found.last, found.begun, found.folder
+    if not begun:
+        if last and last.manifest.recipe == job.recipe:
+            return without_secrets(last.manifest), None
+        recorded = job.plan.config.recorded()
+        return Manifest(uuid.uuid4().hex, "running", None, recorded, job.recipe, State()), None
+    changes = differences(job.recipe, begun)
     if changes and not amending:
         raise InputError(
-            "".join(f"{line}\n" for line in damage)
+            "".join(f"{line}\n" for line in found.damage)
             + f"{folder.display()} holds a run with another recipe:{listed_changes(changes)}\n"
             "Put these back, pass --amend to go on with them, or pass --fresh to set the old "
             "run aside."
         )
-    if amending and begun and (changes or may_be_mended(begun, folder)):
-        manifest, amendment = amend(manifest, changes, job, folder)
-    own_optimizer = type(task).optimizer is not Task.optimizer
-    surprises = [
-        *default_budget_warnings(plan, manifest.state, config.stop.model_fields_set),
-        *zero_rate_warnings(plan, manifest.state, own_optimizer),
-    ]
-    state = manifest.state.continued(plan.config, manifest.config)
-    if amendment and (reason := finish_reason(plan, state)):
-        surprises.append(f"The run has ended ({reason}). Loosen that, under `stop`, to go on.")
-    prepared = Prepared(job, folder, fresh, commits, damage, surprises, manifest, amendment)
-    if prepared.already_finished and not (thorough or amending) and recover(folder) != last:
-        return again()
-    return prepared
+    if amending and (changes or may_be_mended(begun, folder)):
+        return amend(without_secrets(begun), changes, job, folder)
+    return without_secrets(begun), None
 
 
 def _last_commit(folder: Folder, thorough: bool) -> tuple[Recovered | None, dict[str, Any]]:
@@ -168,7 +203,8 @@ def _task_of(config: Config, task: Task | None) -> tuple[Task, Config]:
         raise InputError("task: this key is required, unless Python passes task=")
     if not isinstance(task, Task):
         raise InputError(f"task: expected an instance of distsess.Task (got {task!r})")
-    return task, Config(**config.given() | {"task": describe_built_in(task) or named})
+    checks.check_methods(task)
+    return task, resolve.with_environment(config, describe_built_in(task) or named)
 
 
 def _fit_assets(

@@ -26,7 +26,7 @@ Recipe = Mapping[str, Any]
 def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None) -> dict[str, Any]:
     """By dotted key. `initial` is the hash of the weights that the run starts from."""
     config = plan.config
-    digests = {uri: f"sha256 {files.digest(uri)}" for uri in _input_files(config, task)}
+    digests = {uri: f"sha256 {files.digest(uri)}" for uri in input_files(config, task)}
     recorded = _by_identity(config, task, hooks, digests) | {"init_from": initial}
     recipe = _fixed_keys(config, recorded)
     recipe["optimizer.name"] = config.optimizer.name.lower()
@@ -74,7 +74,7 @@ def differences(recipe: Recipe, stored: Manifest) -> dict[str, tuple[Any, Any]]:
     return {
         key: (old.get(key), new.get(key))
         for key in sorted(old.keys() | new.keys())
-        if not _alike(old.get(key), new.get(key), key.split("."))
+        if not alike(old.get(key), new.get(key), key.split("."))
         and not (unvalidated and key.startswith("validation."))
     }
 
@@ -92,13 +92,14 @@ def _digests_in(recipe: Recipe) -> set[str]:
     return set(re.findall(r"sha256 [0-9a-f]{64}", json.dumps(recipe)))
 
 
-def _alike(old: Any, new: Any, path: list[str]) -> bool:
+def alike(old: Any, new: Any, path: list[str]) -> bool:
+    """Whether the values under the keys `path` are equal, but for secrets."""
     if old == new or is_secret(path, old) or is_secret(path, new):
         return True
     if isinstance(old, dict) and isinstance(new, dict):
-        return all(_alike(old.get(key), new.get(key), [*path, key]) for key in old | new)
+        return all(alike(old.get(key), new.get(key), [*path, key]) for key in old | new)
     if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(partial(_alike, path=path), old, new))
+        return len(old) == len(new) and all(map(partial(alike, path=path), old, new))
     texts = isinstance(old, str) and isinstance(new, str)
     return texts and (_could_stand_for(old, new) or _could_stand_for(new, old))
 
@@ -113,7 +114,7 @@ def _could_stand_for(redacted: str, text: str) -> bool:
     return bool(re.fullmatch(first + middle + gap + rest[-1], text, re.DOTALL))
 
 
-def _input_files(config: Config, task: Task) -> list[str]:
+def input_files(config: Config, task: Task) -> list[str]:
     """What the task declares, and the files under the three customary keys."""
     arguments = config.task.arguments if config.task else {}
     customary = (arguments.get(split) for split in ("train", "validation", "test"))

@@ -20,8 +20,8 @@ from distsess.engine.rehearsal import rehearse_task
 from distsess.engine.replica import Replica
 from distsess.errors import RunError
 from distsess.launch.choice import launcher_for
-from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import prepare
+from distsess.planning.surprises import mention_surprises
 from distsess.tracking.console import Console
 from distsess.tracking.console_lines import listed_changes
 from distsess.worker.job import Job

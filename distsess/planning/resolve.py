@@ -1,4 +1,8 @@
-"""Fills every open choice in the configuration. A resumed run keeps the choices it made."""
+"""Fills every open choice in the configuration. A resumed run keeps the choices it made.
+
+It takes three steps, each of which needs what the one before made possible: the environment, then
+the prepared task's defaults, then the sizes of its data.
+"""
 
 import math
 import os
@@ -8,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from distsess import files
-from distsess.config.keys import Config, Origin
+from distsess.config.keys import Config, Named, Origin
 from distsess.config.text import flattened, merged
 from distsess.control.criterion import KNOWN_GOALS
 from distsess.control.plan import Plan
@@ -19,20 +23,20 @@ REPRODUCIBLE_PARTS = 4
 """Micro-batches in a reproducible batch unless `micro_size` is set; more workers would idle."""
 
 
-def with_environment(config: Config) -> Config:
+def with_environment(config: Config, task: Named | Mapping[str, Any] | None) -> Config:
+    """`task` takes the place of the one in `config`."""
     run_dir = files.absolute(config.run_dir)
     beside = Path.cwd() if files.is_remote(run_dir) else Path(run_dir).parent
     database = str(beside / "mlflow.db").replace("%", "%25").replace("?", "%3F")
     uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     origin = config.origin and files.absolute(config.origin.run)
-    return config.updated(
-        {
-            "run_dir": run_dir,
-            "init_from": {"run": origin} if isinstance(config.init_from, Origin) else origin,
-            "cluster": {"address": config.cluster.address or os.environ.get("RAY_ADDRESS") or None},
-            "tracking": {"uri": uri or f"sqlite:///{database}"},
-        }
-    )
+    found = {
+        "run_dir": run_dir,
+        "init_from": {"run": origin} if isinstance(config.init_from, Origin) else origin,
+        "cluster": {"address": config.cluster.address or os.environ.get("RAY_ADDRESS") or None},
+        "tracking": {"uri": uri or f"sqlite:///{database}"},
+    }
+    return Config(**merged(config.given(), found) | {"task": task})
 
 
 def resolved_seed(config: Config, recorded: Mapping[str, Any]) -> int:
@@ -41,7 +45,7 @@ def resolved_seed(config: Config, recorded: Mapping[str, Any]) -> int:
     )
 
 
-def with_task_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
+def with_task_defaults(config: Config, defaults: Mapping[str, Any], seed: int) -> Config:
     """A default that belongs with a choice is dropped when the user chooses otherwise."""
     given, defaults = config.given(), merged({}, defaults)
     optimizer, validation = given.get("optimizer", {}), given.get("validation", {})
@@ -55,7 +59,7 @@ def with_task_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
     if validation.get("metric", ours.get("metric")) != ours.get("metric"):
         overruled.add("goal")
     defaults["validation"] = {key: value for key, value in ours.items() if key not in overruled}
-    return Config(**merged(defaults, given))
+    return Config(**merged(defaults, given) | {"seed": seed})
 
 
 def with_choices(plan: Plan, recorded: Mapping[str, Any]) -> Plan:

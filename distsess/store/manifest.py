@@ -60,7 +60,7 @@ class Manifest:
     """By role: `current`, `candidate` and `centre`."""
     history: list[StoredFile] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
-    """The plain attributes of a task that was passed as an object."""
+    """The plain attributes of a Python task, at the last start."""
     at: str | None = None
     """When it was written."""
 

@@ -58,10 +58,11 @@ class Mirror:
         history: Sequence[Event],
         remember: Callable[[str, bool], None],
         attach: Callable[[Path], None] | None = None,
+        attributes: Mapping[str, Any] | None = None,
     ) -> None:
         self._uri = uri
         began = time.time() - (history[-1].spent.seconds if history else 0.0)
-        self._arguments = (uri, run_id, list(senders), dict(config), began)
+        self._arguments = (uri, run_id, list(senders), dict(config), began, dict(attributes or {}))
         self._events = list(history)
         self._remember = remember
         self._attach = attach

@@ -18,7 +18,7 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from distsess import __version__
-from distsess.config.text import flattened
+from distsess.config.text import flattened, merged
 from distsess.control.events import Event, Finished, Logged, Started
 from distsess.control.result import Result
 from distsess.errors import RunError
@@ -41,10 +41,20 @@ class MlflowRun:
     """Holds no record of what it sent: after a start or a failure it asks the server."""
 
     def __init__(
-        self, uri: str, run_id: str, senders: list[str], config: Mapping[str, Any], began: float
+        self,
+        uri: str,
+        run_id: str,
+        senders: list[str],
+        config: Mapping[str, Any],
+        began: float,
+        attributes: Mapping[str, Any],
     ) -> None:
         self._uri, self._run_id, self._config, self._began = uri, run_id, config, began
         self._senders = senders
+        # Not in config.yaml, which they would make invalid.
+        self._parameters = _parameters(
+            merged(config, {"task": attributes}) if attributes else config
+        )
         self._name = run_name(config["run_dir"])
         self._events: list[Event] = []
         self._series = Series()
@@ -76,7 +86,7 @@ class MlflowRun:
     def send(self) -> None:
         """Parameters, metrics and the status, and then what takes longer."""
         with self._connected() as remote:
-            remote.log(_parameters(self._config), self._tags, self._points)
+            remote.log(self._parameters, self._tags, self._points)
             remote.set_status(self._status, self._events[-1].spent.seconds)
             remote.log_artifacts(self._logs)
 

@@ -36,10 +36,10 @@ def open_mirror(
 
         draft_attachment(config.run_dir, job.task, scratch)
 
-    recorded = config.recorded()
-    if manifest.attributes:
-        recorded["task"] = (recorded["task"] or {}) | manifest.attributes
-    return Mirror(config.tracking.uri, run_id, senders, recorded, history, remember, attach)
+    recorded, attributes = config.recorded(), manifest.attributes
+    return Mirror(
+        config.tracking.uri, run_id, senders, recorded, history, remember, attach, attributes
+    )
 
 
 def catch_up(job: Job, record: RunRecord) -> None:

@@ -15,8 +15,8 @@ import distsess as ds
 from distsess.config.text import merged
 from distsess.engine.strategy import _backward
 from distsess.launch.packing import pack, unpack
-from distsess.planning.checks import mention_surprises
 from distsess.planning.prepare import prepare
+from distsess.planning.surprises import mention_surprises
 from distsess.tasks.causal_lm.pretrained import library
 from distsess.worker.assembly import _own_datasets
 from tests.support.outside import ROOT

@@ -11,8 +11,10 @@ LOGGED_AT = [4, 26, 58, 100]
 
 
 class Line(ds.Task):
+    dropout = 0.2
+
     def model(self):
-        return torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(4, 1))
+        return torch.nn.Sequential(torch.nn.Dropout(self.dropout), torch.nn.Linear(4, 1))
 
     def dataset(self, split):
         x = torch.randn(64, 4)

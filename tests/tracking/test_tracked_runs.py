@@ -108,6 +108,9 @@ def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
 
     run = check_mirrored(client, tmp_path, config, unbroken)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    assert run.data.params["task.dropout"] == "0.2"
+    sent = client.download_artifacts(run.info.run_id, "config.yaml", str(tmp_path))
+    assert ds.Config.from_yaml(sent).task.arguments == {}  # Line() would refuse its attribute
     model, x = pyfunc.load_model(f"runs:/{run.info.run_id}/model"), torch.randn(5, 4)
     assert torch.from_numpy(model.predict(x.numpy())).equal(ds.load(config["run_dir"], Line())(x))
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from distsess.config.sections import Count, Fraction, Positive, Section
+from distsess.config.sections import Count, Fraction, Positive, Section, Unused
 from distsess.formats.vocabulary import Format
 from distsess.tasks.language_model.text_task import File, TextOptions
 from distsess.tasks.limits import MAX_LAYERS, Width
@@ -65,6 +65,10 @@ class ModelOptions(Section):
         if self.hidden < 4 ** len(cutoffs):
             raise ValueError("each adaptive cluster is 4 times narrower: raise hidden or use fewer")
         return self
+
+    def without_effect(self) -> Unused:
+        if self.type != "transformer":
+            yield ("heads", "context"), f"the model's type is {self.type}"
 
 
 class Options(TextOptions):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from distsess.config.sections import Section
+from distsess.config.sections import Section, Unused
 from distsess.formats.source import MAX_NAME, Name, Reader, Source
 from distsess.formats.survey import ColumnType
 from distsess.tasks.tabular.layers import Activation, Layer, LayersOrSizes
@@ -68,6 +68,12 @@ class Options(Section):
         if self.splits.keys() & {"train", "validation", "test"}:
             raise ValueError("train, validation and test stand beside `splits`, not under it")
         return self
+
+    def without_effect(self) -> Unused:
+        if self.validation and self.holdout:
+            yield ("holdout",), "there is a validation file"
+        if self.factory:
+            yield ("activation",), "the factory builds the network"
 
     @property
     def sources(self) -> dict[str, Source]:
