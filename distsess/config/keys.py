@@ -278,6 +278,8 @@ class ClusterConfig(Section):
     long to finish after SIGTERM, in place of 20 seconds."""
     compression: Free[Literal["fp16", "bf16"] | None] = None
     """Send gradients at half precision."""
+    sharding: FreeUnlessReproducible[Literal["full"] | None] = None
+    """`full` spreads parameters, gradients and optimiser state over the workers."""
 
     @property
     def fewest(self) -> int:
@@ -398,6 +400,9 @@ class Config(Section):
                 "cluster.compression: rounds differently at each size, so it cannot "
                 "be used with reproducible"
             )
+        if self.cluster.sharding and (self.compile or self.cluster.compression):
+            key = "compile" if self.compile else "cluster.compression"
+            raise ValueError(f"{key}: cannot be used with cluster.sharding")
         return self
 
 

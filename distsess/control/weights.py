@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Lender = Callable[[str, int], Bytes]
 """Gives this many uninitialised bytes for a part of the state."""
+Share = Callable[[str, tuple[int, ...], bool | None], range | None]
+"""Which rows of a stored tensor this rank holds, or None for all of it.
+
+It is given the name, the shape, and whether it was stored in shards, which is None if nothing was.
+"""
 
 _STAND_INS = {"bfloat": "uint16", "complex32": "uint32", "float8": "uint8", "float4": "uint8"}
 _ALIGNMENT = 64
@@ -26,9 +31,17 @@ class Array:
     dtype: str
     """torch's name for it."""
     rows: tuple[int, int] | None = None
-    """Its first row and the whole tensor's number of rows, unless it is the whole tensor."""
+    """For a shard: its first row, and the whole tensor's number of rows."""
     frozen: bool = False
     """It is not expected to change. Only its content can show that it has not."""
+
+    @property
+    def first_row(self) -> int | None:
+        return self.rows[0] if self.rows else None
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return (self.rows[1], *self.data.shape[1:]) if self.rows else self.data.shape
 
     @property
     def bytes(self) -> Bytes:
@@ -39,11 +52,11 @@ class Array:
 class Weights:
     structure: dict[str, Any]
     """Each part of the state as JSON, with `{"$array": name}` for a tensor."""
-    arrays: dict[str, Array]
+    arrays: Mapping[str, Array]
     """A name begins with its part's. Tied tensors are one object under several names."""
 
     def sha256(self) -> str:
-        """Of the model's bytes, in name order."""
+        """Of the model's bytes, in name order. The tensors must be whole."""
         digest = hashlib.sha256()
         for _, entry in sorted(self.structure["model"].items()):
             if isinstance(entry, dict) and "$array" in entry:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from distsess.config.keys import Config
 from distsess.errors import InputError
 
 
@@ -25,17 +26,17 @@ def local_device(device: str, rank: int = 0) -> torch.device:
 
 
 @contextmanager
-def torch_settings(device: torch.device, threads: int | None, reproducible: bool) -> Iterator[None]:
+def torch_settings(device: torch.device, threads: int | None, config: Config) -> Iterator[None]:
     """torch's are put back afterwards, since one worker runs inside the caller's own process."""
     threads_before = torch.get_num_threads()
-    forced = reproducible and device.type == "cuda"
+    forced = config.reproducible and device.type == "cuda"
     forced = forced and not torch.are_deterministic_algorithms_enabled()
     if threads:
         torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     else:
-        _keep_freed_memory()
+        _tune_malloc(keep_freed=not config.cluster.sharding)
     if forced:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -49,10 +50,14 @@ def torch_settings(device: torch.device, threads: int | None, reproducible: bool
             torch.use_deterministic_algorithms(False)
 
 
-def _keep_freed_memory() -> None:
-    """glibc would return each step's large tensors to the system, and fault them in again."""
+def _tune_malloc(keep_freed: bool) -> None:
+    """glibc would return each step's large tensors to the system, and fault them in again.
+
+    A sharded model frees whole blocks between its shards, and kept, they would undo its saving.
+    """
     if platform.libc_ver()[0] == "glibc":
         # Ray trains on a thread, whose heaps ignore the trim threshold and heed only the pad.
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, megabytes in ((trim_threshold, 512), (top_pad, 64), (mmap_threshold, 32)):
-            ctypes.CDLL(None).mallopt(option, megabytes * 2**20)
+        megabytes = (512, 64, 32) if keep_freed else (16, 1, 1)
+        for option, size in zip((trim_threshold, top_pad, mmap_threshold), megabytes, strict=True):
+            ctypes.CDLL(None).mallopt(option, size * 2**20)

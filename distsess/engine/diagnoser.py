@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from distsess.control.commands import Diagnose, Diagnosis
 from distsess.control.sums import Sums
 from distsess.engine.buffers import KeptBuffers
+from distsess.engine.group import Group
 from distsess.engine.strategy import Strategy
 from distsess.feed.cut import Dealer
 from distsess.feed.source import Source
@@ -47,6 +48,8 @@ class Diagnoser:
     ) -> None:
         self._command, self._measurer, self._group = command, strategy.measurer, strategy.group
         self._dealer = Dealer(source, "train")
+        self._sharers = Group() if strategy.in_rounds else strategy.group
+        """Those among which the samples are shared out."""
         self._norm_of, self._still_alive = strategy.own_norm, still_alive
         self._buffers = KeptBuffers(self._measurer.stored_buffers)
         start = command.start
@@ -97,7 +100,7 @@ class Diagnoser:
         return sorted(trials.keys() - rest.keys()) if explained else []
 
     def _try_each(self) -> dict[int, Trial | None]:
-        samples, group = list(self._positions), self._group
+        samples, group = list(self._positions), self._sharers
         turns = range(group.rank, len(samples) + -len(samples) % group.size, group.size)
         mine = [self._try([samples[turn % len(samples)]]) for turn in turns]
         ranks = group.broadcast(group.gather(mine))

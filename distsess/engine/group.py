@@ -30,9 +30,37 @@ class Group:
     Ranks are counted within the group, which need not be torch's default one.
     """
 
-    def __init__(self, peers: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self, peers: dist.ProcessGroup | None = None, timeout: timedelta | None = None
+    ) -> None:
+        self._timeout = timeout
         self._peers: Any = peers
         self.rank, self.size = (0, 1) if peers is None else (peers.rank(), peers.size())
+        self._made_default = False
+
+    def twin(self) -> "Group":
+        """The same ranks again, for another thread and for values in host memory."""
+        if self.size == 1:
+            return Group()
+        ranks, wait = dist.get_process_group_ranks(self._peers), self._timeout
+        with _collective():
+            return Group(dist.new_group(ranks, wait, "gloo"), wait)
+
+    def mesh(self, device: torch.device) -> Any:
+        """For DTensors, which need a process group even on one rank."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        if self._peers is None:
+            use_interface_of("127.0.0.1")
+            self._made_default = not dist.is_initialized()
+            if self._made_default:
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            self._peers = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+        return DeviceMesh.from_group(self._peers, device.type)
+
+    def close(self) -> None:
+        if self._made_default:  # in the caller's own process, which may want to make another
+            dist.destroy_process_group()
 
     def broadcast(self, value: T | None, source: int = 0) -> T:
         """That rank's `value`. A small one costs a single collective, not torch's two."""
@@ -73,6 +101,39 @@ class Group:
             with _collective():
                 dist.all_reduce(tensor, group=self._peers)
         return tensor
+
+    def each_ranks(self, number: int) -> list[int]:
+        """Through the host, so it does not wait for a device."""
+        return self.swap_rows(torch.full((self.size,), number, device="cpu")).tolist()
+
+    def swap_rows(self, rows: Tensor) -> Tensor:
+        """Sends row r to rank r. Returns the row that each rank sent to this one."""
+        if self.size == 1:
+            return rows
+        rows = rows.contiguous()
+        received = torch.empty_like(rows)
+        with _collective():
+            dist.all_to_all_single(received, rows, group=self._peers)
+        return received
+
+    def gather_rows(self, rows: Tensor, mine: Tensor) -> None:
+        """Fills row r with rank r's. `mine` must be this rank's row itself."""
+        with _collective():
+            if rows.is_cuda:
+                dist.all_gather_single(rows.view(-1), mine, group=self._peers)
+                return
+            # gloo's own would pass it all through a second buffer.
+            sent = [
+                dist.broadcast(row, group=self._peers, group_src=rank, async_op=True)
+                for rank, row in enumerate(rows.view(torch.uint8))
+            ]
+            for transfer in filter(None, sent):
+                transfer.wait()
+
+    def scatter_sum(self, mine: Tensor, rows: Tensor) -> None:
+        """Fills `mine` with the sum of every rank's row for this one."""
+        with _collective():
+            dist.reduce_scatter_single(mine, rows.view(-1), group=self._peers)
 
     def trade(self, outgoing: Mapping[int, Tensor], awaited: Mapping[int, Tensor]) -> list[Tensor]:
         """Sends each rank its tensor, and gets from each rank one like that which is awaited.
@@ -126,7 +187,7 @@ def join_group(store: dist.Store, rank: int, size: int, own_gpus: bool, timeout:
     backend, wait = "cpu:gloo,cuda:nccl" if own_gpus else "gloo", timedelta(seconds=timeout)
     with naming_lost_peers():
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=wait)
-        return Group(dist.new_group(backend=backend, timeout=wait) if size > 1 else None)
+        return Group(dist.new_group(backend=backend, timeout=wait) if size > 1 else None, wait)
 
 
 def use_interface_of(address: str) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -35,20 +36,27 @@ class Part(NamedTuple):
 
 def whole_model(task: Task, config: Config, seed: int, device: torch.device) -> torch.nn.Module:
     """The task's model with its initial weights, all of it on `device`."""
+    return place(new_model(task, seed, device), config, device)
+
+
+def new_model(task: Task, seed: int, device: torch.device) -> torch.nn.Module:
     seed_generators("model", seed, device=device)
-    model, dtype = task.model(), _CASTS.get(config.precision or "")
+    model = task.model()
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
     if any(map(is_lazy, model.parameters())):
         raise InputError("model() has lazy layers; run one batch through it before returning")
-    if dtype and any(t.is_complex() for t in (*model.parameters(), *model.buffers())):
-        model = model.to(device)._apply(partial(_cast, dtype))  # `to` would make them real
-    else:
-        model = model.to(device=device, dtype=dtype)
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
             module.sparse = False  # norms, fused optimisers and the fixed tree need dense ones
     return model
+
+
+def place(module: torch.nn.Module, config: Config, device: torch.device) -> torch.nn.Module:
+    dtype = _CASTS.get(config.precision or "")
+    if dtype and any(t.is_complex() for t in (*module.parameters(), *module.buffers())):
+        return module.to(device)._apply(partial(_cast, dtype))  # type: ignore[no-any-return]
+    return module.to(device=device, dtype=dtype)  # which would make complex tensors real
 
 
 class Measurer(torch.nn.Module):
@@ -70,6 +78,8 @@ class Measurer(torch.nn.Module):
         self._train = torch.compile(task.measure) if config.compile else task.measure
         self.gather: Callable[[DealtBatch, torch.Tensor], torch.Tensor]
         self.gather = partial(gather_over, group or Group())
+        self.around: Callable[[Callable[[], torch.Tensor]], torch.Tensor] = operator.call
+        """Makes the call, for a strategy that must get the model ready."""
         self.model = build(task, config, seed, device)
         buffers, stored = dict(self.named_buffers()), self.state_dict()
         shared = [name for name, buffer in buffers.items() if name in stored and _is_plain(buffer)]
@@ -88,6 +98,9 @@ class Measurer(torch.nn.Module):
         self, batch: DealtBatch, part: int, sums: Sums, eager: bool = False
     ) -> torch.Tensor:
         """Fills `sums` for one micro-batch, and returns the loss to back-propagate."""
+        return self.around(partial(self._loss, batch, part, sums, eager))
+
+    def _loss(self, batch: DealtBatch, part: int, sums: Sums, eager: bool) -> torch.Tensor:
         start = batch.start
         seed_generators(
             "step", self._seed, int(self.training), start.updates, part, device=self.device
@@ -121,9 +134,9 @@ class Measurer(torch.nn.Module):
         with torch.no_grad():
             for batch in batches:
                 found.append([])
-                for part in batch.mine:
+                for part, counts in batch.turns:
                     self(batch, part, sums := Sums())
-                    found[-1].append(Part(sums, self._rows, batch.offsets[part]))
+                    found[-1] += [Part(sums, self._rows, batch.offsets[part])] if counts else []
         return [[part._replace(sums=on_host(part.sums)) for part in parts] for parts in found]
 
     def autocast(self) -> AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from distsess.config.keys import OptimizerConfig
+from distsess.config.keys import Config, OptimizerConfig
 from distsess.errors import InputError, suggestion
 
 _UNSUPPORTED = {"lbfgs": "it needs a closure", "sparseadam": "gradients are dense here; use adam"}
@@ -15,6 +15,43 @@ _KINDS = {
     for name, kind in vars(torch.optim).items()
     if inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
 }
+_ELEMENTWISE = (
+    *("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop"),
+    *("rprop", "sgd"),
+)
+
+
+def optimizer_config(config: Config) -> OptimizerConfig:
+    """With no fused kernel where sharding cannot use one."""
+    optimizer = config.optimizer
+    fusable = optimizer.name.lower() in ("adam", "adamw") and not config.reproducible
+    if not config.cluster.sharding or fusable or "fused" in optimizer.arguments:
+        return optimizer
+    # Naming `foreach` leaves the choice of kernel to torch, which takes no fused one unasked.
+    return optimizer.model_copy(update={"foreach": optimizer.arguments.get("foreach")})
+
+
+def check_sharded(optimizers: Sequence[Any], reproducible: bool) -> None:
+    for optimizer in optimizers:
+        kind, groups = type(optimizer), optimizer.param_groups
+        known = any(kind is _KINDS[name] for name in _ELEMENTWISE)
+        if kind is torch.optim.Adafactor:
+            raise InputError("cluster.sharding: Adafactor's state cannot be cut by rows")
+        fused = any(group.get("fused") for group in groups)
+        if fused and "betas" not in groups[0]:
+            raise InputError("cluster.sharding: torch has fused kernels only for Adam's shards")
+        if not reproducible:
+            continue
+        types = {parameter.dtype for group in groups for parameter in group["params"]}
+        if not known:
+            why = f"{kind.__name__} is not known to work element by element"
+        elif fused:
+            why = "a fused optimiser rounds by the size of a shard"
+        elif narrow := types - {torch.float32, torch.float64}:
+            why = f"weights of {narrow.pop()} are rounded by the size of a shard"
+        else:
+            continue
+        raise InputError(f"reproducible cannot hold with cluster.sharding, since {why}")
 
 
 def check_optimizer(config: OptimizerConfig) -> None:

@@ -63,6 +63,8 @@ def rehearse_task(
 
     It raises nothing: a fault of the task is for the run to meet, where it can be explained.
     """
+    if plan.config.cluster.sharding:
+        return Findings(obstacle="a sharded model may not fit one process")
     findings, model = Findings(), None
     try:
         with borrowed_generators(), understudy(task, datasets) as (task, datasets):

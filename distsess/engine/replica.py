@@ -63,9 +63,8 @@ class Replica:
             told = epoch if split == "train" else None
             source = source_of(task, datasets[split], order, plan.seed, training, told)
             smallest = 2 if training and normalised else 1
-            return Dealer(
-                source, purpose, config.batch.micro_size, group.rank, group.size, smallest
-            )
+            share = group.rank, group.size, smallest, self._strategy.in_rounds
+            return Dealer(source, purpose, config.batch.micro_size, *share)
 
         self._training = dealer("train", "train")
         self._batches = TrainingBatches(
@@ -148,6 +147,7 @@ class Replica:
         places = list(islice(timeline.batches(command.start), command.batches))
         with self.state.evaluating():
             mine = self.measurer.evaluate(map(dealer.__getitem__, places))
+            self._strategy.rest()
         return Leg(list(map(whole_batch, self._by_batch(mine))))
 
     def _by_batch(self, mine: list[list[T]]) -> list[list[T]]:
@@ -165,3 +165,4 @@ class Replica:
 
     def close(self) -> None:
         self._batches.close()
+        self.group.close()

@@ -11,11 +11,19 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from distsess.config.keys import OptimizerConfig
-from distsess.control.weights import Lender, Weights, new_memory
+from distsess.control.weights import Array, Lender, Share, Weights, new_memory, part_of
 from distsess.engine.hook import Hook
 from distsess.engine.optimizer_set import OptimizerSet
+from distsess.engine.shards import is_sharded, local, mesh_of, own_rows
 from distsess.engine.task import Task
-from distsess.engine.weights import captured, check_storable, load_model, own_copy, unpacked
+from distsess.engine.weights import (
+    captured,
+    check_storable,
+    load_model,
+    name_in_state,
+    own_copy,
+    unpacked,
+)
 from distsess.errors import InputError
 
 
@@ -30,6 +38,7 @@ class TrainState:
         self._trainable_at_first = {n for n, p in self._parameters.items() if p.requires_grad}
         if not self._trainable_at_first:
             raise InputError("the task's model has no parameter to train")
+        self._mesh = mesh_of(self._parameters.values())
         self._set_thawed(set())
         self.optimizers = OptimizerSet(task, model, config, self.trained)
         self._never_finite = set(self._not_finite(model.state_dict(keep_vars=True)))
@@ -81,22 +90,41 @@ class TrainState:
     def check_storable(self) -> None:
         check_storable({"model": self.model.state_dict(), **self._other_parts()})
 
-    def capture(self, lend: Lender = new_memory) -> Weights | None:
-        """A copy in host memory, or None if training has made some of it not finite."""
-        frozen = set(self._frozen.values())
-        state = self.model.state_dict(keep_vars=True)
+    def is_finite(self) -> bool:
+        """Whether all that training changes of the model is, as far as this rank holds it."""
+        frozen, state = set(self._frozen.values()), self.model.state_dict(keep_vars=True)
         changing = {n: v for n, v in state.items() if isinstance(v, Tensor) and v not in frozen}
-        if set(self._not_finite(changing)) - self._never_finite:
-            return None
+        return set(self._not_finite(changing)) <= self._never_finite
+
+    def capture(self, lend: Lender = new_memory) -> Weights:
+        """A copy in host memory of all that this rank holds."""
         with self.evaluating():
-            if self.optimizers.with_modes:
-                state = self.model.state_dict(keep_vars=True)
-            weights = captured("model", state, lend, frozen)
-        for part, value in self._other_parts().items():
-            copy = captured(part, value, lend)
-            weights.structure.update(copy.structure)
-            weights.arrays.update(copy.arrays)
-        return weights
+            state = self.model.state_dict(keep_vars=True)
+            parts = [captured("model", state, lend, set(self._frozen.values()))]
+        parts += [captured(part, value, lend) for part, value in self._other_parts().items()]
+        structure: dict[str, Any] = {}
+        arrays: dict[str, Array] = {}
+        for part in parts:
+            structure.update(part.structure)
+            arrays.update(part.arrays)
+        return Weights(structure, arrays)
+
+    def share(self) -> Share | None:
+        """What this rank is to read of a stored state, or None if the model is not sharded."""
+        if self._mesh is None:
+            return None
+        entries = self.model.state_dict().items()
+        whole = tuple(f"{name_in_state('model', n)}/" for n, v in entries if not is_sharded(v))
+        shapes = {tuple(p.shape) for p in self._parameters.values() if is_sharded(p)}
+
+        def rows(name: str, shape: tuple[int, ...], was_sharded: bool | None) -> range | None:
+            if part_of(name) == "model":
+                was_sharded = bool(shape) and not f"{name}/".startswith(whole)
+            elif was_sharded is None:
+                was_sharded = shape in shapes and not name.startswith("training/hooks/")
+            return own_rows(shape[0], self._mesh) if was_sharded else None
+
+        return rows
 
     def _other_parts(self) -> dict[str, Any]:
         at_first = self._trainable_at_first
@@ -116,14 +144,15 @@ class TrainState:
 
     def restore(self, weights: Weights, amended: bool = False) -> None:
         load_model(self.model, weights)
-        training = unpacked(weights, "training") if "training" in weights.structure else {}
+        has_part = "training" in weights.structure
+        training = unpacked(weights, "training", self._mesh) if has_part else {}
         for name, parameter in self._parameters.items() if training else ():  # not in format 1
             at_first = name in self._trainable_at_first
             parameter.requires_grad_(training["requires_grad"].get(name, at_first))
         self.model.zero_grad()
         self._set_thawed(set(training.get("thawed", ())))
         self.optimizers.cover(self.trained)
-        self.optimizers.load_state_dict(unpacked(weights, "optimizer"), amended)
+        self.optimizers.load_state_dict(unpacked(weights, "optimizer", self._mesh), amended)
         for name, value in training.get("weights", {}).items():
             self._parameters[name].detach().copy_(value)
         for name, hook in self._named_hooks().items():
@@ -148,8 +177,9 @@ class TrainState:
             if not isinstance(value, Tensor) or is_lazy(value) or value.layout != torch.strided:
                 continue
             if isinstance(value, torch.nn.Parameter) and value.element_size() > 1:
-                sums[name] = value.sum(dtype=torch.promote_types(value.dtype, torch.float32))
+                wide = torch.promote_types(value.dtype, torch.float32)
+                sums[name] = local(value).sum(dtype=wide)
             elif value.is_floating_point() or value.is_complex():
-                has_nan[name] = value.isnan().any()
+                has_nan[name] = local(value).isnan().any()
         spoilt = [name for name, total in sums.items() if not cmath.isfinite(total.item())]
         return spoilt + [name for name, found in has_nan.items() if found]

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from distsess.config.keys import OptimizerConfig
 from distsess.engine.optimizer_set import OptimizerSet
+from distsess.engine.shards import local
 from distsess.errors import InputError
 
 Norm = Callable[[list[Tensor]], Tensor]
@@ -41,7 +42,7 @@ class Stepper:
         """Changes nothing if `idle` is set. With `runs_ahead`, it tries not to read that flag."""
         config, optimizers = self._config, self._optimizers
         used, divisor, norm = mean
-        gradients: list[Any] = [parameter.grad for parameter in used]
+        gradients = [local(parameter.grad) for parameter in used]
         # A first step makes the optimiser's state even if the kernel skips it, SGD's uninitialised.
         kernel_skips = runs_ahead and optimizers.kernel_scales and optimizers.has_stepped
         kernel_skips &= not optimizers.is_foreign
@@ -51,7 +52,7 @@ class Stepper:
         if config.clip_norm:
             divisor = divisor * ((norm + 1e-6) / config.clip_norm).clamp(min=1)
         for parameter, gradient in zip(used, gradients, strict=True) if config.l2 else ():
-            gradient.addcmul_(parameter, divisor * config.l2)
+            gradient.addcmul_(local(parameter), divisor * config.l2)
         if optimizers.kernel_scales:
             optimizers.members[0].grad_scale = divisor.float()
             optimizers.members[0].found_inf = idle.float() if kernel_skips else None
@@ -68,7 +69,7 @@ class Stepper:
             shrink = ~idle * (group["lr"] * config.l1 * torch.ones_like(divisor))
             for parameter in group["params"]:
                 if parameter.requires_grad:
-                    parameter -= parameter.clamp(-shrink, shrink)
+                    local(parameter).sub_(local(parameter).clamp(-shrink, shrink))
 
     def _set_rates(self, samples: int, factor: float) -> None:
         constant = self._config.momentum_time_constant
@@ -96,8 +97,9 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
 
 
 def _limit_step(parameters: list[Tensor], before: list[Tensor], limit: float, norm: Norm) -> None:
-    torch._foreach_sub_(before, parameters)
+    weights, changes = [*map(local, parameters)], [*map(local, before)]
+    torch._foreach_sub_(changes, weights)
     excess = (1 - limit / norm(before).clamp(min=1e-30)).clamp(min=0)
     if not excess.is_cpu or excess:
-        torch._foreach_mul_(before, excess)
-        torch._foreach_add_(parameters, before)
+        torch._foreach_mul_(changes, excess)
+        torch._foreach_add_(weights, changes)

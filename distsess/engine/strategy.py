@@ -16,6 +16,7 @@ from distsess.engine.buffers import KeptBuffers
 from distsess.engine.group import Group, naming_lost_peers
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import Measurer, whole_model
+from distsess.engine.optimizers import optimizer_config
 from distsess.engine.state import TrainState
 from distsess.engine.stepper import Gradient, Stepper, total_norm
 from distsess.engine.task import Task
@@ -29,12 +30,15 @@ class Strategy(ABC):
     One that spreads it overrides `build_model`, `replicated` and `norm` as well as `backward`.
     """
 
+    in_rounds = False
+    """No rank can run the model without the others."""
+
     def __init__(
         self, plan: Plan, task: Task, hooks: Sequence[Hook], group: Group, device: torch.device
     ) -> None:
         self._config, self.group = plan.config, group
         self.measurer = Measurer(task, plan.config, plan.seed, device, group, self.build_model)
-        self.state = TrainState(task, self.measurer.model, plan.config.optimizer, hooks)
+        self.state = TrainState(task, self.measurer.model, optimizer_config(plan.config), hooks)
         self._stepper = Stepper(self.state.optimizers, plan.config.optimizer)
         group.broadcast_tensors(self.replicated().values())
 
@@ -81,8 +85,11 @@ class Strategy(ABC):
             set_generator_states(states, device)
         self._stepper.step(mean, batch.size, rate_factor, idle, runs_ahead, self.norm)
 
+    def rest(self) -> None:  # noqa: B027
+        """After passes that no backward pass follows."""
+
     def own_norm(self, loss: torch.Tensor) -> float:
-        """Of the gradient of a loss that this rank alone has measured."""
+        """Of the gradient of a loss that this rank alone has measured, or in rounds all alike."""
         gradients = self._unshared(loss)
         return float(total_norm(gradients)) if gradients else 0.0
 
@@ -98,6 +105,10 @@ class Strategy(ABC):
 
 
 def strategy_for(config: Config, workers: int) -> type[Strategy]:
+    if config.cluster.sharding:
+        from distsess.engine.sharded import Sharded  # FSDP takes long to import
+
+        return Sharded
     if config.reproducible:
         return FixedTree
     return Alone if workers == 1 else AllReduce

@@ -1,7 +1,7 @@
 """What a user writes: a model, its data and how to measure one against the other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -91,6 +91,13 @@ class Task(ABC):
         """Your own optimiser, a list of them, or parameter groups for the configured one.
 
         None gives that all the parameters. Schedules and annealing scale every rate.
+        """
+        return None
+
+    def sharded_blocks(self, model: Any) -> Iterable[torch.nn.Module] | None:
+        """With `cluster.sharding`: the modules whose weights are gathered only while they run.
+
+        Every micro-batch must run them all. None takes the entries of the model's outermost lists.
         """
         return None
 

@@ -3,7 +3,7 @@
 import copy
 import io
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from functools import cache
 from typing import Any
 from urllib.parse import quote
@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from distsess.control.weights import Array, Lender, Weights, empty_arrays, new_memory
+from distsess.engine.shards import from_rows, is_cut_by_rows, is_sharded, local, mesh_of, own_rows
 from distsess.errors import InputError
 
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -24,17 +25,25 @@ def captured(
     """A copy of one part of the state."""
     tensors: dict[str, torch.Tensor] = {}
     structure = _encode(state, part, tensors)
-    identities = {path: (t.data_ptr(), t.shape, t.stride(), t.dtype) for path, t in tensors.items()}
+    identities = {path: _identity(tensor) for path, tensor in tensors.items()}
     distinct = {identity: tensors[path] for path, identity in identities.items()}
-    layouts = [(shape, _name_of(dtype)) for _, shape, _, dtype in distinct]
+    layouts = [(shape, _name_of(dtype)) for _, shape, _, dtype, _ in distinct]
     memory = empty_arrays(layouts, part, lend)
     copies = {}
     with torch.no_grad():
         for (identity, tensor), data in zip(distinct.items(), memory, strict=True):
             held = torch.from_numpy(data)
-            (held if held.dtype == tensor.dtype else held.view(tensor.dtype)).copy_(tensor)
-            copies[identity] = Array(data, _name_of(tensor.dtype), frozen=tensor in frozen)
+            (held if held.dtype == tensor.dtype else held.view(tensor.dtype)).copy_(local(tensor))
+            copies[identity] = Array(data, _name_of(tensor.dtype), identity[-1], tensor in frozen)
     return Weights({part: structure}, {path: copies[each] for path, each in identities.items()})
+
+
+def _identity(tensor: Any) -> tuple[int, torch.Size, Any, torch.dtype, tuple[int, int] | None]:
+    """Equal for tied tensors. It ends with a shard's place in the whole."""
+    held, rows = local(tensor), None
+    if is_sharded(tensor):
+        rows = own_rows(len(tensor), tensor.device_mesh).start, len(tensor)
+    return held.data_ptr(), held.shape, held.stride(), held.dtype, rows
 
 
 def check_storable(state: Mapping[str, Any]) -> None:
@@ -42,9 +51,19 @@ def check_storable(state: Mapping[str, Any]) -> None:
         _encode(value, part, {})
 
 
-def unpacked(weights: Weights, part: str) -> Any:
-    """One part of the state. Its tensors share memory with `weights`."""
-    return _decode(weights.structure[part], weights.arrays)
+def unpacked(weights: Weights, part: str, mesh: Any = None) -> Any:
+    """One part of the state, which shares memory with `weights`. Shards are spread over `mesh`."""
+
+    def tensor_at(path: str) -> torch.Tensor:
+        array = weights.arrays[path]
+        tensor = torch.from_numpy(array.data).view(getattr(torch, array.dtype))
+        return from_rows(tensor, array.whole_shape, mesh) if array.rows else tensor
+
+    return _decode(weights.structure[part], tensor_at)
+
+
+def name_in_state(part: str, key: str) -> str:
+    return f"{part}/{_quoted(key)}"
 
 
 def own_copy(value: Any, device: torch.device) -> Any:
@@ -59,7 +78,8 @@ def own_copy(value: Any, device: torch.device) -> Any:
 
 def load_model(model: torch.nn.Module, weights: Weights, without: Collection[str] = ()) -> None:
     """The model keeps its own values under the names in `without`."""
-    stored = {name: v for name, v in unpacked(weights, "model").items() if name not in without}
+    stored = unpacked(weights, "model", mesh_of(model.parameters()))
+    stored = {name: value for name, value in stored.items() if name not in without}
     state = model.state_dict()
     version_numbers = getattr(state, "_metadata", None)
     # A module keeps its extra state as it is given, which must not be the snapshot's own memory.
@@ -77,7 +97,7 @@ def load_model(model: torch.nn.Module, weights: Weights, without: Collection[str
 
 def misfits(model: torch.nn.Module, weights: Weights, cast: bool = True) -> dict[str, str]:
     """Why each entry that cannot be loaded cannot. With `cast`, another type can."""
-    stored, own = unpacked(weights, "model"), model.state_dict()
+    stored, own = unpacked(weights, "model", mesh_of(model.parameters())), model.state_dict()
     found = {name: "not in the model" for name in stored if name not in own}
     for name, new in own.items():
         if name not in stored:
@@ -93,6 +113,8 @@ def misfits(model: torch.nn.Module, weights: Weights, cast: bool = True) -> dict
 def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     """`value` as JSON. Its tensors go to `tensors`."""
     match value:
+        case torch.Tensor() if is_sharded(value) and not is_cut_by_rows(value):
+            raise InputError(f"cluster.sharding: {path} is not cut by rows, as the weights are")
         case torch.Tensor() if value.layout == torch.strided and not value.is_quantized:
             tensors[path] = value
             return {"$array": path} if value.is_cpu else {"$array": path, "accelerator": True}
@@ -149,47 +171,45 @@ def _quoted(key: Any) -> str:
     return quote(str(key), safe="")
 
 
-def _decode(value: Any, arrays: Mapping[str, Array]) -> Any:
+def _decode(value: Any, tensor_at: Callable[[str], torch.Tensor]) -> Any:
     match value:
         case {"$array": path}:
-            tensor: Any = torch.from_numpy(arrays[path].data).view(
-                getattr(torch, arrays[path].dtype)
-            )
+            tensor: Any = tensor_at(path)
             if "accelerator" in value:
                 tensor.was_on_accelerator = True
             return tensor
         case {"$counter": counts}:
-            return Counter(_decode(counts, arrays))
+            return Counter(_decode(counts, tensor_at))
         case {"$defaultdict": items, "of": factory}:
-            return defaultdict(_FACTORIES[factory], _decode(items, arrays))
+            return defaultdict(_FACTORIES[factory], _decode(items, tensor_at))
         case {"$sparse": encoded}:
-            *pieces, layout, coalesced = _decode(encoded, arrays)
+            *pieces, layout, coalesced = _decode(encoded, tensor_at)
             entries = torch.sparse_coo_tensor(
                 *pieces, is_coalesced=coalesced, check_invariants=True
             )
             return entries.to_sparse(layout=getattr(torch, layout))
         case {"$numpy": encoded}:
-            return _decode(encoded, arrays).numpy()
+            return _decode(encoded, tensor_at).numpy()
         case {"$numpy_scalar": encoded}:
-            return _decode(encoded, arrays).numpy()[()]
+            return _decode(encoded, tensor_at).numpy()[()]
         case {"$bytes": encoded}:
-            return _decode(encoded, arrays).tobytes()
+            return _decode(encoded, tensor_at).tobytes()
         case {"$io": encoded}:
-            return io.BytesIO(_decode(encoded, arrays).tobytes())
+            return io.BytesIO(_decode(encoded, tensor_at).tobytes())
         case {"$dtype": name}:
             return getattr(torch, name)
         case {"$items": items}:
-            return dict(_decode(items, arrays))
+            return dict(_decode(items, tensor_at))
         case {"$tuple": entries}:
-            return tuple(_decode(entries, arrays))
+            return tuple(_decode(entries, tensor_at))
         case {"$set": entries}:
-            return set(_decode(entries, arrays))
+            return set(_decode(entries, tensor_at))
         case {"$deque": entries, "most": most}:
-            return deque(_decode(entries, arrays), most)
+            return deque(_decode(entries, tensor_at), most)
         case dict():
-            return {key: _decode(item, arrays) for key, item in value.items()}
+            return {key: _decode(item, tensor_at) for key, item in value.items()}
         case list():
-            return [_decode(entry, arrays) for entry in value]
+            return [_decode(entry, tensor_at) for entry in value]
     return value
 
 

@@ -25,6 +25,14 @@ class DealtBatch(NamedTuple):
     """Where each micro-batch's samples stand in the batch."""
     idlers: Sequence[int] = ()
     """All the ranks that are `idle`."""
+    padding: int = 0
+    """How often this rank repeats a micro-batch, to run as many as any other."""
+
+    @property
+    def turns(self) -> list[tuple[int, bool]]:
+        """Each micro-batch that this rank runs, and whether it counts."""
+        own = [(part, not self.idle) for part in self.mine]
+        return own + [(part, False) for part, _ in own[:1] * self.padding]
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class Dealer:
     rank: int = 0
     workers: int = 1
     smallest_part: int = 1
+    in_rounds: bool = False
+    """Micro-batch p goes to rank p % n, and every rank runs one in each round."""
 
     def __getitem__(self, place: tuple[Progress, int]) -> DealtBatch:
         start, size = place
@@ -47,16 +57,21 @@ class Dealer:
         parts = count_parts(size, self.micro_size, workers, self.smallest_part)
         may_reorder = parts > 1 and self.purpose != "predict"
         offsets = cut(size, parts, self.source.lengths(start, samples) if may_reorder else None)
-        # Evaluation rotates the shares, so that small batches still keep every rank busy.
-        turn = 0 if training else start.updates
-        indices = share(parts, (self.rank + turn) % workers, workers)
-        holders = [(part * workers // parts - turn) % workers for part in range(parts)]
-        idle = training and not indices
+        if self.in_rounds:
+            holders = [part % workers for part in range(parts)]
+        else:
+            # Evaluation rotates the shares, so that small batches still keep every rank busy.
+            turn = 0 if training else start.updates
+            holders = [(part * workers // parts - turn) % workers for part in range(parts)]
+        indices = [part for part, holder in enumerate(holders) if holder == self.rank]
+        all_run = training or self.in_rounds
+        idle = all_run and not indices
         mine = {
             i: self.source.load(start, samples, i, offsets[i]) for i in ([0] if idle else indices)
         }
-        idlers = sorted({*range(workers)} - {*holders}) if training else ()
-        return DealtBatch(start, size, parts, mine, idle, holders, offsets, idlers)
+        idlers = sorted({*range(workers)} - {*holders}) if all_run else ()
+        padding = holders.count(0) - len(mine) if self.in_rounds else 0
+        return DealtBatch(start, size, parts, mine, idle, holders, offsets, idlers, padding)
 
 
 def count_parts(size: int, micro_size: int | None, workers: int, smallest: int = 1) -> int:

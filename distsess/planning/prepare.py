@@ -216,7 +216,8 @@ def _fit_assets(
         # The other run is not needed again, and may be gone.
         initial = (begun.recipe.get("init_from") or origin.run) if origin else None
     elif origin:
-        initial, snapshot = starting_point(origin.run, parts=())
+        start, snapshot = starting_point(origin.run, parts=())
+        initial = start.weights_sha256 or start.index.sha256
         stored = snapshot.assets
     task.assets = copy.deepcopy(stored)
     seed_generators("prepare", task.seed)

@@ -1,9 +1,22 @@
 """A snapshot's index: where each piece of each tensor lies. docs/format.md specifies it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+_DIGITS = 32
+
+
+class Block(NamedTuple):
+    """The least that can be read and checked."""
+
+    file: str
+    at: int
+    size: int
+    digest: str
 
 
 class Extent(NamedTuple):
@@ -12,7 +25,20 @@ class Extent(NamedTuple):
     file: str
     at: int
     size: int
-    digest: str
+    block: int
+    digests: str
+    """Of each `block` bytes in turn, so that a rank can check just the rows that it reads."""
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Block]:
+        """Those that hold any of these bytes, counted from the extent's first."""
+        stop = self.size if stop is None else stop
+        for number in range(start // self.block, -(-stop // self.block)) if start < stop else ():
+            at, digest = number * self.block, self.digests[_DIGITS * number :][:_DIGITS]
+            yield Block(self.file, self.at + at, min(self.block, self.size - at), digest)
+
+
+def digests_of(data: memoryview, block: int) -> str:
+    return "".join(xxh3_128_hexdigest(data[at : at + block]) for at in range(0, len(data), block))
 
 
 class Piece(NamedTuple):
@@ -21,7 +47,8 @@ class Piece(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    first_row: int
+    first_row: int | None
+    """None unless it is one rank's shard."""
     extent: Extent
 
 
@@ -43,8 +70,8 @@ class Index:
         return whole
 
     @property
-    def extents(self) -> set[Extent]:
-        return {*self.frames, *(piece.extent for piece in self.pieces)}
+    def is_sharded(self) -> bool:
+        return any(piece.first_row is not None for piece in self.pieces)
 
     def encode(self) -> bytes:
         number = {file: at for at, file in enumerate(self.files)}

@@ -35,7 +35,8 @@ class StoredSnapshot:
     index: StoredFile
     files: list[str] = field(compare=False)
     """The HDF5 files that hold its pieces. Rank 0's own is the first."""
-    weights_sha256: str
+    weights_sha256: str | None = field(default=None, compare=False)
+    """It takes whole tensors in order, so a sharded run has only its finished state's."""
 
     @property
     def is_format_1(self) -> bool:
@@ -141,6 +142,7 @@ def _upgrade_format_1(body: dict[str, Any]) -> None:
     tracking = body["config"]["tracking"]
     tracking["experiment"] = tracking["experiment"][:MAX_NAME]  # MLflow refused a longer one
     body["config"]["stop"]["max_skips"] = 10
+    body["config"]["cluster"]["sharding"] = None
     body["config"]["optimizer"]["skip_spikes"] = body["recipe"]["optimizer.skip_spikes"] = False
     body["state"]["verdicts"] = len(body["state"].pop("validations"))
 

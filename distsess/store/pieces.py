@@ -1,20 +1,53 @@
-"""Stores one rank's pieces of a snapshot, but for those that an earlier snapshot holds."""
+"""Stores each rank's pieces of a snapshot, but for those that an earlier snapshot holds."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
-
-from xxhash import xxh3_128_hexdigest
+from typing import Protocol, TypeVar
 
 from distsess.control.weights import Array, part_of
+from distsess.errors import RunError
 from distsess.store.folder import Folder
-from distsess.store.index import Extent, Index, Piece
-from distsess.store.snapshot import write_file
+from distsess.store.index import Extent, Index, Piece, digests_of
+from distsess.store.snapshot import path_of, write_file
 
+T = TypeVar("T")
 SMALL_BYTES = 64 * 1024
 """Less than this is not worth a file that other snapshots depend on."""
 MANY_TENSORS = 512
 """Beyond this the small ones are packed, since HDF5 takes 0.1 ms to make a data set."""
+
+
+class Peers(Protocol):
+    """The ranks that hold pieces, joined apart from training so that threads may use it."""
+
+    rank: int
+
+    def broadcast(self, value: T | None) -> T: ...
+
+    def gather(self, value: T) -> list[T]: ...
+
+
+def write_together(
+    peers: Peers,
+    folder: Folder,
+    arrays: Mapping[str, Array],
+    orders: tuple[str, list[Index]] | None = None,
+) -> Index:
+    """Rank 0 gives the stem and the earlier indexes, and returns once every rank's are stored."""
+    stem, earlier = peers.broadcast(orders)
+    if peers.rank:
+        stem, arrays = f"{stem}-rank{peers.rank}", {n: a for n, a in arrays.items() if a.rows}
+    receipt: Index | RunError
+    try:
+        receipt = write_pieces(folder, stem, arrays, earlier)
+    except RunError as error:
+        receipt = error
+    receipts = peers.gather(receipt)
+    for failure in (each for each in receipts if isinstance(each, RunError)):
+        raise failure
+    return Index.joined(each for each in receipts if isinstance(each, Index))
 
 
 def write_pieces(
@@ -25,12 +58,14 @@ def write_pieces(
     Those stand apart so that sharing them does not keep an old optimiser state on the disk.
     """
     before = Index.joined(earlier)
-    digests = {array: xxh3_128_hexdigest(array.bytes.data) for array in set(arrays.values())}
-    stored = {(piece.name, piece.extent.digest): piece.extent for piece in before.pieces}
-    same = {n: extent for n, a in arrays.items() if (extent := stored.get((n, digests[a])))}
-    seen = {name for name, _ in stored}
+    blocks = {array: _block_bytes(array) for array in arrays.values()}
+    digests = {array: digests_of(array.bytes.data, block) for array, block in blocks.items()}
+    places = {n: (n, a.dtype, a.data.shape, a.first_row) for n, a in arrays.items()}
+    stored = {(piece[:4], piece.extent.digests): piece.extent for piece in before.pieces}
+    same = {n: extent for n, a in arrays.items() if (extent := stored.get((places[n], digests[a])))}
+    seen = {place for place, _ in stored}
     steady = _worth_sharing(
-        {n: a for n, a in arrays.items() if n in same or (a.frozen and n not in seen)}
+        {n: a for n, a in arrays.items() if n in same or (a.frozen and places[n] not in seen)}
     )
     kept = _worth_keeping(folder, {same[name] for name in steady if name in same}, before.files)
     extents = {name: same[name] for name in steady if name in same and same[name].file in kept}
@@ -40,7 +75,10 @@ def write_pieces(
     def write(file: str, names: list[str], links: Mapping[str, str]) -> None:
         def fill(path: Path) -> None:
             starts = write_file(path, {name: arrays[name] for name in names}, links, pack_under)
-            placed = {a: Extent(file, at, a.data.nbytes, digests[a]) for a, at in starts.items()}
+            placed = {
+                a: Extent(file, at, a.data.nbytes, blocks[a], digests[a])
+                for a, at in starts.items()
+            }
             extents.update({name: placed[arrays[name]] for name in names})
             own.files[file] = sum(extent.size for extent in placed.values())
             own.frames.extend(_frames(path, file, placed.values()))
@@ -49,15 +87,19 @@ def write_pieces(
 
     if fresh := [name for name in steady if name not in extents]:
         write(f"{stem}-steady.h5", fresh, {})
-    links = {n: PurePosixPath(e.file).name for n, e in extents.items() if e.size >= pack_under}
+    links = {
+        path_of(name, arrays[name]): PurePosixPath(extent.file).name
+        for name, extent in extents.items()
+        if extent.size >= pack_under
+    }
     write(f"{stem}.h5", [name for name in arrays if name not in steady], links)
-    own.pieces.extend(
-        Piece(
-            name, array.dtype, array.data.shape, array.rows[0] if array.rows else 0, extents[name]
-        )
-        for name, array in arrays.items()
-    )
+    own.pieces.extend(Piece(*places[name], extents[name]) for name in arrays)
     return own
+
+
+def _block_bytes(array: Array) -> int:
+    """Small enough that a rank reads little beyond its rows, and large enough for a short index."""
+    return max(SMALL_BYTES, -(-math.prod(array.whole_shape) * array.data.itemsize // 128))
 
 
 def _worth_sharing(arrays: dict[str, Array]) -> dict[str, Array]:
@@ -87,8 +129,7 @@ def _frames(path: Path, file: str, pieces: Iterable[Extent]) -> list[Extent]:
         for at, size in (*spans, (path.stat().st_size, 0)):
             if at > end:
                 stream.seek(end)
-                frames.append(
-                    Extent(file, end, at - end, xxh3_128_hexdigest(stream.read(at - end)))
-                )
+                data = memoryview(stream.read(at - end))
+                frames.append(Extent(file, end, len(data), len(data), digests_of(data, len(data))))
             end = at + size
     return frames

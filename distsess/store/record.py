@@ -7,7 +7,7 @@ from typing import Any
 
 from distsess.control.events import Event, Validated
 from distsess.control.result import Candidate, Result, RunState, Tracking, Validation
-from distsess.control.weights import Lender, new_memory
+from distsess.control.weights import Lender, Share, new_memory
 from distsess.errors import InputError
 from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
@@ -88,12 +88,12 @@ def read_candidate(run: str | Folder) -> tuple[RunRecord, Snapshot]:
 
 
 def starting_point(
-    run: str, parts: tuple[str, ...], lend: Lender = new_memory
-) -> tuple[str, Snapshot]:
-    """For `init_from`: the candidate, or else the newest state, and the hash of its weights."""
+    run: str, parts: tuple[str, ...], lend: Lender = new_memory, share: Share | None = None
+) -> tuple[StoredSnapshot, Snapshot]:
+    """For `init_from`: the candidate, or else the newest state."""
     problems: dict[str, None] = {}
     for role in ("candidate", "current"):
-        record, snapshot = _read_role(run, role, parts, lend)
+        record, snapshot = _read_role(run, role, parts, lend, share)
         problems |= dict.fromkeys(record.problems)
         if snapshot:
             break
@@ -101,18 +101,18 @@ def starting_point(
         logging.getLogger("distsess").warning("init_from: passing over a commit: %s", problem)
     if not snapshot:
         raise InputError(f"init_from: {record.folder.display()} has committed no update yet")
-    return record.manifest.snapshots[role].weights_sha256, snapshot
+    return record.manifest.snapshots[role], snapshot
 
 
 def _read_role(
-    run: str | Folder, role: str, parts: tuple[str, ...], lend: Lender
+    run: str | Folder, role: str, parts: tuple[str, ...], lend: Lender, share: Share | None = None
 ) -> tuple[RunRecord, Snapshot | None]:
     """Reading is the check, so a live run cannot delete the snapshot between the two."""
     folder = Folder(run) if isinstance(run, str) else run
     read: dict[StoredSnapshot | None, Snapshot] = {}
 
     def examine(_: str, stored: StoredSnapshot) -> None:
-        read[stored] = Reader(folder).read(stored, parts, lend)
+        read[stored] = Reader(folder).read(stored, parts, lend, share)
 
     record = read_run(folder, (role,), examine)
     return record, read.get(record.manifest.snapshots.get(role))

@@ -30,16 +30,17 @@ class Snapshot:
             for name, document in zip(DOCUMENTS, documents, strict=True)
         }
         encoded["assets"].frozen = encoded["structure"].frozen = True
-        return encoded | self.weights.arrays
+        return {**encoded, **self.weights.arrays}
 
     @staticmethod
-    def of(arrays: Mapping[str, Array], parts: tuple[str, ...] | None) -> "Snapshot":
-        """From the documents and the tensors of `parts`, or of all parts."""
+    def of(
+        documents: Mapping[str, Array], tensors: Mapping[str, Array], parts: tuple[str, ...] | None
+    ) -> "Snapshot":
+        """With the structure of `parts`, or of all parts."""
         structure, progress, config, assets = (
-            json.loads(arrays[name].data.tobytes()) for name in DOCUMENTS
+            json.loads(documents[name].data.tobytes()) for name in DOCUMENTS
         )
         structure = {part: structure[part] for part in (structure if parts is None else parts)}
-        tensors = {name: array for name, array in arrays.items() if name not in DOCUMENTS}
         return Snapshot(Weights(structure, tensors), Progress(**progress), config, assets)
 
 
@@ -51,7 +52,7 @@ def write_file(
 ) -> dict[Array, int]:
     """Returns the byte at which each array begins.
 
-    `links` names the file, beside this one, of each tensor that is stored already. Arrays smaller
+    `links` names the file, beside this one, of each path that is stored already. Arrays smaller
     than `pack_under` share one data set.
     """
     import h5py  # here, since `status` should not wait for it
@@ -69,9 +70,9 @@ def write_file(
                     starts[array] = len(packed)
                     packed += array.data.tobytes()
             elif array in written:
-                file[name] = written[array]
+                file[path_of(name, array)] = written[array]
             else:
-                written[array] = file.create_dataset(name, data=array.data)
+                written[array] = file.create_dataset(path_of(name, array), data=array.data)
                 written[array].attrs["dtype"] = array.dtype
         if packed:
             first = file.create_dataset("packed", data=np.frombuffer(packed, np.uint8)).id
@@ -79,6 +80,11 @@ def write_file(
         for name, other in (links or {}).items():
             file[name] = h5py.ExternalLink(other, name)
         return starts | {array: dataset.id.get_offset() or 0 for array, dataset in written.items()}
+
+
+def path_of(name: str, array: Array) -> str:
+    """A shard stands apart, so that nobody takes it for the whole tensor."""
+    return f"rows/{name}" if array.rows else name
 
 
 def write_snapshot(path: Path, snapshot: Snapshot) -> None:
@@ -93,10 +99,10 @@ def read_snapshot(path: Path, parts: tuple[str, ...] | None = None) -> Snapshot:
     with path.open("rb") as stream, h5py.File(stream, "r") as file:
         check_version(int(file.attrs["format_version"]), str(path))
         documents = {name: Array(file[name][()], "uint8") for name in DOCUMENTS}
-        snapshot = Snapshot.of(documents, parts)
+        tensors: dict[str, Array] = {}
+        snapshot = Snapshot.of(documents, tensors, parts)
         for name in _array_names(snapshot.weights.structure):
-            array = Array(np.asarray(file[name][()]), file[name].attrs["dtype"])
-            snapshot.weights.arrays[name] = array
+            tensors[name] = Array(np.asarray(file[name][()]), file[name].attrs["dtype"])
     return snapshot
 
 

@@ -15,7 +15,7 @@ from distsess.store.history import RECORDED, decode_events, encode_event, now
 from distsess.store.journal import Journal, stored
 from distsess.store.lease import Attempt
 from distsess.store.manifest import Manifest, Stamp, StoredSnapshot, encode_manifest
-from distsess.store.pieces import write_pieces
+from distsess.store.pieces import Peers, write_together
 from distsess.store.reader import Reader
 from distsess.store.recovery import Recovered
 from distsess.store.retention import Retention
@@ -30,8 +30,9 @@ class Writer:
         last: Recovered,
         reader: Reader,
         keep: int | Literal["all"],
+        peers: Peers,
     ) -> None:
-        self._folder, self._attempt = folder, attempt
+        self._folder, self._attempt, self._peers = folder, attempt, peers
         self._next = Stamp(attempt.number, last.stamp.commit + 1)
         self._retention = Retention(folder, attempt, last, keep)
         chunks = [(file, reader.whole(file)) for file in last.manifest.history]
@@ -109,18 +110,24 @@ class Writer:
     def _write_snapshot(self, stamp: Stamp, key: int, box: list[Snapshot]) -> None:
         self._attempt.check()
         snapshot, stem = box.pop(), stamp.snapshot(key)
-        earlier = (index for _, index in self._snapshots.values())
-        index = write_pieces(self._folder, stem, snapshot.arrays(), earlier)
+        earlier = [index for _, index in self._snapshots.values()]
+        index = write_together(self._peers, self._folder, snapshot.arrays(), (stem, earlier))
         file = stored(self._folder, f"{stem}.json", index.encode())
-        written = StoredSnapshot(file, list(index.files), snapshot.weights.sha256())
+        digest = None if index.is_sharded else snapshot.weights.sha256()
+        written = StoredSnapshot(file, list(index.files), digest)
         self._snapshots[key] = written, index
 
     def _write_commit(self, stamp: Stamp, manifest: Manifest, news: bytes) -> Manifest:
         self._attempt.check()
         keys = manifest.state.snapshots
+        snapshots = {role: self._snapshots[key][0] for role, key in keys.items()}
+        last = snapshots.get("current")
+        if manifest.status == "finished" and last and not last.weights_sha256:
+            digest = Reader(self._folder).stream(last, ("model",)).weights.sha256()
+            snapshots["current"] = replace(last, weights_sha256=digest)
         manifest = replace(
             manifest,
-            snapshots={role: self._snapshots[key][0] for role, key in keys.items()},
+            snapshots=snapshots,
             history=self._journal.append(self._folder, stamp.history, news),
             at=now(),
         )

@@ -50,7 +50,7 @@ def work(
     config = job.plan.config
     folder = Folder(config.run_dir, patient=True)
     prove_access(folder, job.session, rank)
-    with torch_settings(device, threads, config.reproducible):
+    with torch_settings(device, threads, config):
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
         if rank == 0 and not job.rehearsed and not list_commits(folder)[0].commit:
             # With no group yet, a collective of the task's own cannot leave this rank waiting.
@@ -60,6 +60,7 @@ def work(
             if rank == 0:
                 _lead(job, replica, vault, host, folder)
             else:
+                vault.recover()
                 loop.run(replica, vault, None, host.still_alive)
 
 
@@ -67,12 +68,13 @@ def _lead(job: Job, replica: Replica, vault: Vault, host: Host, folder: Folder) 
     config = job.plan.config
     attempt = Attempt.within(folder, job.session)
     last = vault.recover()
+    assert last, "the driver wrote the first manifest"
     for warning in last.warnings:
         logger.warning("%s", warning)
     if replica.state.optimizers.is_own:
         _question_optimizer(config.optimizer)
     assert config.tracking.every, "planning fixes it"
-    with Writer(folder, attempt, last, vault.reader, config.checkpoint.keep) as writer:
+    with Writer(folder, attempt, last, vault.reader, config.checkpoint.keep, vault.peers) as writer:
         vault.writer = writer
         mirror = open_mirror(job, folder, last.manifest, writer.history())
         ours: list[Callback] = [writer.note, partial(_question_metric, job.plan, replica)]

@@ -39,7 +39,7 @@ def run(
                 replica.omit(command)
             case Capture(key):
                 replica.agreement.check()
-                outcome = leader and vault.capture(key, leader.snapshot_of)
+                outcome = vault.capture(key, leader.snapshot_of if leader else None)
             case Restore(key, amended):
                 vault.restore(key, amended)
             case Commit() if leader:

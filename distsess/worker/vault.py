@@ -3,17 +3,20 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
 from distsess.config.keys import Origin
 from distsess.control.weights import Array, Bytes, Weights, empty_arrays
+from distsess.engine.group import Group
 from distsess.engine.memory import Block
 from distsess.engine.replica import Replica
 from distsess.engine.weights import load_model, misfits
 from distsess.errors import InputError
 from distsess.store.folder import Folder
-from distsess.store.manifest import StoredSnapshot
+from distsess.store.manifest import DamageError, StoredSnapshot
+from distsess.store.pieces import write_together
 from distsess.store.reader import Reader
 from distsess.store.record import starting_point
 from distsess.store.recovery import Recovered, recover
@@ -24,43 +27,80 @@ from distsess.store.writer import Writer
 class Vault:
     """Every rank has one. A state comes from its memory, the run folder, another run, or a peer.
 
-    It holds at most one copy of the state in host memory: the last that it captured or read. What
-    all ranks have alike is rank 0's to write and to read, and so only rank 0 has a `writer`.
+    It holds at most one copy of the rank's state in host memory: the last that it captured or read.
+    The keepers are the ranks that write and read: all of a sharded model's, and otherwise rank 0,
+    which passes on what it reads. Every rank makes the same calls, but only rank 0 has a `writer`.
     """
 
     def __init__(self, replica: Replica, folder: Folder, origin: Origin | None) -> None:
         self._replica, self._folder, self._origin = replica, folder, origin
+        self._share = replica.state.share()
+        self._is_keeper = bool(self._share) or replica.group.rank == 0
+        self._keepers = replica.group if self._share else Group()
+        self.peers = self._keepers.twin()
+        """The keepers, for their writing threads."""
         self.reader = Reader(folder)
         self.writer: Writer | None = None
+        self._thread = ThreadPoolExecutor(1, "distsess-pieces")
+        self._writing: Future[object] | None = None
         self._blocks: defaultdict[str, Block] = defaultdict(Block)
         self._held: dict[int | StoredSnapshot, Weights] = {}
 
-    def recover(self) -> Recovered:
-        """The commit to go on from. Checking its current state and reading that are one pass."""
-
-        def examine(role: str, stored: StoredSnapshot) -> None:
-            if role == "current":
-                self._read(stored)
-            self.reader.check(stored)
-
-        last = recover(self._folder, examine=examine, across_amendments=False)
-        assert last, "the driver wrote the first manifest"
+    def recover(self) -> Recovered | None:
+        """The commit to go on from, on rank 0. Checking a state and reading it are one pass."""
+        keepers = self._keepers
+        if self._replica.group.rank:
+            request: tuple[str, StoredSnapshot] | None
+            while self._is_keeper and (request := keepers.broadcast(None)):
+                self._examine(*request)
+            return None
+        last = recover(
+            self._folder,
+            examine=lambda *request: self._examine(*keepers.broadcast(request)),
+            across_amendments=False,
+        )
+        keepers.broadcast(None)
         return last
 
-    def capture(self, key: int, describe: Callable[[Weights], Snapshot]) -> bool:
+    def _examine(self, role: str, stored: StoredSnapshot) -> None:
+        damage = None
+        try:
+            if role == "current":
+                self._read(stored)
+            self.reader.check(stored, self._share, frames=not self._keepers.rank)
+        except DamageError as error:
+            damage = error
+        for each in filter(None, self._keepers.gather(damage)):
+            raise each
+
+    def capture(self, key: int, describe: Callable[[Weights], Snapshot] | None) -> bool:
         """Starts to store the replica's state. False if that is not finite."""
-        assert self.writer
-        if self.writer.snapshot(key):  # this waits for the last copy's write, freeing its memory
+        if not self._is_keeper or self._stored(key):
             return True
+        state = self._replica.state
+        if not all(self._keepers.each_ranks(state.is_finite())):
+            return False
         self._held.clear()
-        if weights := self._replica.state.capture(self._lend):
-            self._held[key] = weights
+        self._held[key] = weights = state.capture(self._lend)
+        if self.writer and describe:
             self.writer.store(key, describe(weights))
-        return weights is not None
+        else:
+            self._writing = self._thread.submit(self._write, key)
+        return True
+
+    def _write(self, key: int) -> None:
+        write_together(self.peers, self._folder, self._held[key].arrays)
+
+    def _stored(self, key: int) -> StoredSnapshot | None:
+        """This waits for the last copy's write, which frees its memory."""
+        if self._writing:
+            self._writing.result()
+        return self._keepers.broadcast(self.writer.snapshot(key) if self.writer else None)
 
     def restore(self, key: int, amended: bool) -> None:
-        """On every rank together."""
-        weights = self._from_rank_0(self._find(key) if self.writer else None)
+        weights = self._find(key) if self._is_keeper else None
+        if not (self._share and weights):
+            weights = self._from_rank_0(weights)
         if key:
             self._replica.restore(weights, amended)
         else:
@@ -75,20 +115,27 @@ class Vault:
         return self._blocks[part].lend(size)
 
     def _find(self, key: int) -> Weights:
-        assert self.writer
         if not key:
-            assert self._origin, "the weights that a seed gives are never returned to"
-            return starting_point(self._origin.run, ("model",), self._lend)[1].weights
+            return self._initial()
         if key in self._held:
             return self._held[key]
-        stored = self.writer.snapshot(key)
+        stored = self._stored(key)
         assert stored, "the coordinator restores only what it has had captured"
         return self._read(stored)
+
+    def _initial(self) -> Weights:
+        assert self._origin, "the weights that a seed gives are never returned to"
+        run, reading = self._origin.run, (("model",), self._lend, self._share)
+        if self._keepers.rank:  # rank 0 chooses, since the other run may be going on
+            return Reader(Folder(run)).read(self._keepers.broadcast(None), *reading).weights
+        stored, snapshot = starting_point(run, *reading)
+        self._keepers.broadcast(stored)
+        return snapshot.weights
 
     def _read(self, stored: StoredSnapshot) -> Weights:
         if stored not in self._held:
             self._held.clear()
-            self._held[stored] = self.reader.read(stored, lend=self._lend).weights
+            self._held[stored] = self.reader.read(stored, None, self._lend, self._share).weights
         return self._held[stored]
 
     def _from_rank_0(self, weights: Weights | None) -> Weights:

@@ -1,0 +1,294 @@
+"""`cluster.sharding: full`: each rank holds some rows of every weight, gradient and moment."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+from torch.nn import Module
+from torch.utils._pytree import tree_map_only
+
+from distsess.config.keys import Config
+from distsess.control.plan import Plan
+from distsess.control.sums import Sums
+from distsess.engine.blocks import blocks_of, bytes_of
+from distsess.engine.buffers import KeptBuffers
+from distsess.engine.exchange import Exchange, Route
+from distsess.engine.group import Group
+from distsess.engine.hook import Hook
+from distsess.engine.measurer import new_model, place
+from distsess.engine.optimizers import check_sharded
+from distsess.engine.paging import Pager
+from distsess.engine.shards import is_sharded, local
+from distsess.engine.strategy import Strategy
+from distsess.engine.task import Task
+from distsess.errors import InputError
+from distsess.feed.cut import DealtBatch
+
+SPARE_BYTES = 2**28
+"""What `model()` may take for imports and the like before it is questioned."""
+_ELEMENTS_AT_ONCE = 2**18
+
+
+class Sharded(Strategy):
+    """torch's FSDP2. Micro-batch p runs on rank p % n, and gradients are added in that order."""
+
+    in_rounds = True
+
+    def __init__(
+        self, plan: Plan, task: Task, hooks: Sequence[Hook], group: Group, device: torch.device
+    ) -> None:
+        self._versions: dict[Tensor, tuple[str, int, bool]] = {}
+        self._used: set[str] = set()
+        super().__init__(plan, task, hooks, group, device)
+        check_sharded(self.state.optimizers.members, plan.config.reproducible)
+        self.measurer.around = self._through_root
+
+    def build_model(self, task: Task, config: Config, seed: int, device: torch.device) -> Module:
+        pager = Pager(self.group)
+        with pager.watching() if self.group.size > 1 else nullcontext():
+            model = new_model(task, seed, device)
+        blocks = blocks_of(task, model)
+        if self.group.rank == 0 and self.group.size > 1:
+            _question_memory(model, blocks.values(), self.group.size, pager.most_bytes)
+        self._root: Any = _Root(model)
+        blocks["the model"] = self._root
+        self._exchange = Exchange(self.group, list(blocks), in_order=config.reproducible)
+        mesh = self.group.mesh(device)
+        for number, (name, block) in enumerate(blocks.items()):
+            pager.release(None if block is self._root else block.parameters())
+            place(block, config, device)
+            self._shard(number, name, block, mesh)
+        self._parameters = dict(model.named_parameters())
+        return model
+
+    def _shard(self, number: int, name: str, block: Any, mesh: Any) -> None:
+        own = [parameter for parameter in block.parameters() if not is_sharded(parameter)]
+        whole = {p for p in own if not p.ndim or p.layout != torch.strided}  # they have no rows
+        kinds = {p.dtype for p in own if p.requires_grad and p not in whole}
+        if len(kinds) > 1 or any(kind.is_complex for kind in kinds):
+            raise InputError(
+                f"cluster.sharding: {name} trains weights of the types {sorted(map(str, kinds))}, "
+                "and a block must have one real type"
+            )
+        for parameter in own:
+            parameter.data = parameter.data if parameter in whole else parameter.data.contiguous()
+        block.register_forward_hook(_without_views)
+        fully_shard(block, mesh=mesh, ignored_params=whole)
+        block.set_gradient_divide_factor(1.0)
+        block.set_force_sum_reduction_for_comms(True)
+        block.set_reduce_scatter_unused_params(True, recurse=False)
+        block.set_custom_all_gather(Route(self._exchange.gather, number))
+        block.set_custom_reduce_scatter(Route(self._exchange.scatter, number))
+        block.register_forward_pre_hook(partial(self._watch, name))
+
+    def _watch(self, name: str, block: Any, _: Any) -> None:
+        """Meets the gathered weights, which FSDP makes once and fills for each pass."""
+        module, prefix = (self._root.model, "") if block is self._root else (block, name)
+        for path, weight in module.named_parameters(prefix):
+            if weight is self._parameters.get(path, weight):  # another block's, or never cut
+                continue
+            self._versions[weight] = path, weight._version, weight.requires_grad
+            if weight.requires_grad and not weight._post_accumulate_grad_hooks:
+                weight.register_post_accumulate_grad_hook(partial(self._note_use, path))
+
+    def _note_use(self, name: str, _: Tensor) -> None:
+        self._used.add(name)
+
+    def _through_root(self, measure: Callable[[], Tensor]) -> Tensor:
+        self._versions.clear()
+        with (
+            self._recovering(),
+            _casting_again() if self._config.precision == "bf16" else nullcontext(),
+        ):
+            loss: Tensor = self._root(measure)
+        for weight, (name, *before) in self._versions.items():
+            if [weight._version, weight.requires_grad] != before:
+                raise InputError(
+                    f"cluster.sharding: measure() changes, freezes or thaws {name}, which would "
+                    "be lost with the gathered copy. Do that in a ds.Hook."
+                )
+        self._exchange.meet()
+        return loss
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if "DTensor" in str(error):
+                error.add_note(
+                    "With cluster.sharding, a block's weights are whole only inside its forward. "
+                    "Give the task a sharded_blocks(model) method that leaves out any module "
+                    "whose weights are used elsewhere."
+                )
+            self.rest()
+            raise
+
+    def rest(self) -> None:
+        self._root.reset_iter_state()
+
+    def replicated(self) -> dict[str, Tensor]:
+        named = self._parameters.items()
+        return {name: p for name, p in named if p.layout == torch.strided and not is_sharded(p)}
+
+    def backward(self, batch: DealtBatch) -> list[Sums]:
+        rows: list[Sums] = []
+        # As in `FixedTree`, only the first micro-batch's changes to buffers can ignore the deal.
+        before, kept = (KeptBuffers(self.measurer.stored_buffers) for _ in range(2))
+        resets_buffers = self._config.reproducible and len(batch.turns) > 1
+        if resets_buffers:
+            before.keep()
+        with self._adding() as add:
+            for number, (part, counts) in enumerate(batch.turns):
+                add(
+                    self.measurer(batch, part, sums := Sums()),
+                    batch.parts - number * self.group.size,
+                )
+                rows += [sums] if counts else []
+                if resets_buffers:
+                    if number == 0:
+                        kept.keep()
+                    (before if number + 1 < len(batch.turns) else kept).put_back()
+        self.group.broadcast_tensors(self.measurer.stored_buffers().values())
+        self.state.adopt_thawed()
+        return rows
+
+    @contextmanager
+    def _adding(self) -> Iterator[Callable[[Tensor, int], None]]:
+        """Yields what adds a round, given this rank's loss and how many ranks' losses count."""
+        exchange, used = self._exchange, set[str]()
+        whole = self.replicated()
+        totals = {name: torch.zeros_like(parameter) for name, parameter in whole.items()}
+
+        def add(loss: Tensor, senders: int) -> None:
+            exchange.senders, counts = senders, self.group.rank < senders
+            self._used.clear()
+            with self._recovering():
+                torch.autograd.backward(loss if counts else loss * 0)
+            exchange.meet()
+            for name, parameter in whole.items():
+                if parameter.grad is not None:
+                    self._used.add(name)
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                exchange.add(totals[name].view(1), gradient.expand(self.group.size, 1))
+                parameter.grad = None
+            used.update(self._used if counts else ())
+
+        exchange.forget_sums()
+        yield add
+        exchange.forget_sums()
+        uses = self.group.add_up(torch.tensor([int(name in used) for name in self._parameters]))
+        for (name, parameter), count in zip(self._parameters.items(), uses.tolist(), strict=True):
+            # FSDP gives an unused weight zeros, on which it would decay.
+            parameter.grad = totals.get(name, parameter.grad) if count else None
+
+    def own_norm(self, loss: Tensor) -> float:
+        for parameter in self._parameters.values():  # the model has gathered ones in their place
+            parameter.grad = None
+        with self._adding() as add:
+            add(loss, 1)
+        gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
+        return float(self.norm(gradients)) if gradients else 0.0
+
+    @torch.no_grad()
+    def norm(self, tensors: list[Tensor]) -> Tensor:
+        # Rank 0 speaks for what every rank holds whole.
+        mine = [
+            local(t).reshape(-1)[: None if is_sharded(t) or not self.group.rank else 0]
+            for t in tensors
+        ]
+        if self._config.reproducible:
+            return _exact_norm(mine, [tensor.numel() for tensor in tensors], self.group)
+        return self.group.add_up(super().norm(mine).square()).sqrt()
+
+
+class _Root(Module):
+    """Gathers the weights outside the blocks for all of `measure`, however that calls the model."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, measure: Callable[[], Tensor]) -> Tensor:
+        return measure()
+
+
+def _question_memory(model: Module, blocks: Iterable[Module], ranks: int, grown: int) -> None:
+    warn, size = logging.getLogger("distsess").warning, bytes_of(model)
+    largest = max((p.numel() * p.element_size() for p in model.parameters()), default=0)
+    if grown > size * (1 / ranks + 0.4) + largest + SPARE_BYTES:
+        warn(
+            f"cluster.sharding: model() took {grown / 1e6:,.0f} MB on each worker, for weights of "
+            f"{size / 1e6:,.0f} MB. They are sharded now, but a larger model may not fit. Keep no "
+            "second copy of them, and read a file with torch.load(path, mmap=True) or safetensors."
+        )
+    outside = size - bytes_of(torch.nn.ModuleList(blocks))
+    if outside > size / 2 + SPARE_BYTES:
+        warn(
+            f"cluster.sharding: {outside / 1e6:,.0f} MB of the model's {size / 1e6:,.0f} are in no "
+            "block, so every worker gathers them whole. Give the task a sharded_blocks method."
+        )
+
+
+def _without_views(block: Module, inputs: Any, outputs: Any) -> Any:
+    """Changing a view in place drops the hook by which FSDP learns of the backward pass."""
+    if isinstance(outputs, Tensor | tuple | list):
+        return tree_map_only(
+            Tensor, lambda t: t.clone() if t.requires_grad and t._is_view() else t, outputs
+        )
+    return None
+
+
+def _exact_norm(shards: list[Tensor], sizes: list[int], group: Group) -> Tensor:
+    """Adds the squares as whole numbers, whose sum has no order. Each tensor has its own unit."""
+    device = shards[0].device
+    peaks = torch.zeros(group.size, len(shards), dtype=torch.float64, device=device)
+    for at, shard in enumerate(shards):
+        if len(shard):
+            least, most = shard.aminmax()
+            peaks[group.rank, at] = most.maximum(-least)
+    peaks = group.add_up(peaks).amax(0)
+    steps = [2.0 ** (62 - size.bit_length()) for size in sizes]
+    totals = torch.zeros(len(shards), dtype=torch.int64, device=device)
+    for total, shard, peak, step in zip(
+        totals, shards, peaks.where(peaks > 0, 1), steps, strict=True
+    ):
+        for chunk in shard.split(_ELEMENTS_AT_ONCE if shard.is_cpu else 64 * _ELEMENTS_AT_ONCE):
+            total.add_((chunk / peak).square_().mul_(step).round_().long().sum())
+    shares = group.add_up(totals) / torch.tensor(steps, dtype=torch.float64, device=device)
+    return (shares * peaks.square()).sum().sqrt()
+
+
+@contextmanager
+def _casting_again() -> Iterator[None]:
+    """Autograd would keep autocast's copy of every weight, and so the whole model in bfloat16."""
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        base = tensor if tensor._base is None else tensor._base
+        cast: Any = base.grad_fn
+        is_cast = cast is not None and cast.name() == "ToCopyBackward0"
+        weight = getattr(cast.next_functions[0][0], "variable", None) if is_cast else None
+        if isinstance(weight, torch.nn.Parameter) and not base._version:
+            dtype, view = base.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+            return lambda: weight.detach().to(dtype).as_strided(*view)
+        return partial(_unchanged, tensor.detach(), tensor._version)
+
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    """torch leaves this check to whoever takes over its saved tensors."""
+    if tensor._version != version:
+        raise RuntimeError("a tensor that the gradient needs was changed by an in-place operation")
+    return tensor
