@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -65,17 +66,20 @@ def rehearse_task(
     """
     if plan.config.cluster.sharding:
         return Findings(obstacle="a sharded model may not fit one process")
-    findings, model = Findings(), None
-    try:
-        with borrowed_generators(), understudy(task, datasets) as (task, datasets):
-            rehearsal = _Rehearsal(plan, task, datasets, device, findings)
-            model = weakref.ref(rehearsal.model)
+    findings, models = Findings(), weakref.WeakSet[nn.Module]()
+
+    def on_a_copy() -> None:
+        with borrowed_generators(), understudy(task, datasets) as copies:
+            rehearsal = _Rehearsal(plan, *copies, device, findings)
+            models.add(rehearsal.model)
             rehearsal.run()
+
+    try:
+        on_a_copy()
     except Exception as error:
         findings.obstacle = one_line(error)
-    del task, datasets
-    rehearsal = None  # type: ignore[assignment]
-    if model and model() is not None:  # it is in a cycle. Collecting is too slow to do always
+        traceback.clear_frames(error.__traceback__)
+    if models:  # it is in a cycle. Collecting is too slow to do always
         gc.collect()
     return findings
 

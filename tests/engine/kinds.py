@@ -453,7 +453,8 @@ class ResizedBuffer(Base):
 
 class LazyBuffers(Base):
     def net(self):
-        return nn.Sequential(nn.Linear(4, 1), nn.LazyBatchNorm1d(affine=False))
+        # A bias would have only rounding for a gradient, which Adam magnifies.
+        return nn.Sequential(nn.Linear(4, 1, bias=False), nn.LazyBatchNorm1d(affine=False))
 
 
 class Undressed(nn.Linear):

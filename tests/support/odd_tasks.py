@@ -98,7 +98,7 @@ class Broken(Toy):
     def measure(self, model, batch):
         if not dist.is_initialized() or dist.get_rank() == 1:
             with Path("attempts").open("a") as attempts:
-                attempts.write("x")
+                attempts.write("x" * dist.is_initialized())  # the rehearsal is no attempt
             raise ZeroDivisionError("my own mistake")
         return super().measure(model, batch)
 
