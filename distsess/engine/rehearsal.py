@@ -5,7 +5,7 @@ import logging
 import math
 import traceback
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -58,7 +58,11 @@ class Findings:
 
 
 def rehearse_task(
-    plan: Plan, task: Task, datasets: Mapping[str, Dataset], device: torch.device
+    plan: Plan,
+    task: Task,
+    datasets: Mapping[str, Dataset],
+    device: torch.device,
+    interruption: Callable[[], str | None] = lambda: None,
 ) -> Findings:
     """Call it before the run's own model is built, so that the two never need room together.
 
@@ -68,10 +72,15 @@ def rehearse_task(
         return Findings(obstacle="a sharded model may not fit one process")
     findings, models = Findings(), weakref.WeakSet[nn.Module]()
 
+    def give_way(*_: Any) -> None:
+        if reason := interruption():
+            raise InterruptedError(reason)
+
     def on_a_copy() -> None:
         with borrowed_generators(), understudy(task, datasets) as copies:
             rehearsal = _Rehearsal(plan, *copies, device, findings)
-            models.add(rehearsal.model)
+            models.add(rehearsal.measurer.model)
+            rehearsal.measurer.register_forward_pre_hook(give_way)
             rehearsal.run()
 
     try:
@@ -95,20 +104,20 @@ class _Rehearsal:
     ) -> None:
         config = plan.config
         self._plan, self._task, self._datasets, self._findings = plan, task, datasets, findings
-        self._measurer = Measurer(task, config.updated({"compile": False}), plan.seed, device)
-        self.model = self._measurer.model
+        self.measurer = Measurer(task, config.updated({"compile": False}), plan.seed, device)
+        self._model = self.measurer.model
         size = min(config.batch.schedule[0][1], plan.samples["train"])
         share = config.batch.micro_size or -(-size // config.cluster.fewest)
         fitting = max(share, min(2 * share, 4))  # with no gradient. A half of one has no others
         self._half = min(_MOST_SAMPLES, size, fitting) // 2
-        narrow = any(p.is_floating_point() and p.itemsize < 4 for p in self.model.parameters())
+        narrow = any(p.is_floating_point() and p.itemsize < 4 for p in self._model.parameters())
         rounding = 1e-4 if device.type == "cpu" else 5e-3  # a GPU may use TF32
         self._tolerance = 3e-2 if narrow or config.precision == "bf16" else rounding
 
     def run(self) -> None:
         # Compiling would be slow, and what it learns of shapes would choose the run's kernels.
         with (
-            _left_as_found(self._measurer),
+            _left_as_found(self.measurer),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
         ):
@@ -145,9 +154,9 @@ class _Rehearsal:
 
     def _train_calmly(self) -> list[str]:
         """Training mode, but for layers known to draw or to depend on the cut. Names the latter."""
-        self._measurer.eval()  # so that it asks for no gradient
-        self.model.train()
-        layers = dict(self.model.named_modules())
+        self.measurer.eval()  # so that it asks for no gradient
+        self._model.train()
+        layers = dict(self._model.named_modules())
         normalising = [n for n, m in layers.items() if isinstance(m, _BatchNorm) and m.training]
         for layer in layers.values():
             if isinstance(layer, (_BatchNorm, *_RANDOM_LAYERS)):
@@ -171,12 +180,12 @@ class _Rehearsal:
                 raise ValueError("ds.gather is given something other than a row for each sample")
             return whole.index_copy(0, torch.tensor(batch.offsets[part], device=own.device), own)
 
-        self._measurer.gather = record
-        self._measurer(Dealer(source, "predict").deal(start, samples), 0, whole := Sums())
+        self.measurer.gather = record
+        self.measurer(Dealer(source, "predict").deal(start, samples), 0, whole := Sums())
         batch, halves = Dealer(source, "predict", self._half).deal(start, samples), [Sums(), Sums()]
         for part, sums in enumerate(halves):
-            self._measurer.gather = partial(replay, iter(gathered), part)
-            self._measurer(batch, part, sums)
+            self.measurer.gather = partial(replay, iter(gathered), part)
+            self.measurer(batch, part, sums)
         return on_host(whole)["loss"], list(map(on_host, halves))
 
     def _look_for_kept_outputs(self) -> None:
@@ -188,14 +197,14 @@ class _Rehearsal:
             dealer[Progress(position=min(at, max(samples - size, 0))), min(size, samples)]
             for at in (0, size)
         )
-        self._measurer.gather = lambda batch, tensor: tensor
-        sums = whole_pass(list(map(whole_batch, self._measurer.evaluate([first]))))
+        self.measurer.gather = lambda batch, tensor: tensor
+        sums = whole_pass(list(map(whole_batch, self.measurer.evaluate([first]))))
         # The first call may clear what was kept. The next two show what changes by itself.
         _, once, again = (self._summary(sums) for _ in range(3))
-        self._measurer.evaluate([second])
+        self.measurer.evaluate([second])
         if self._half:
             self._train_calmly()
-            self._measurer(
+            self.measurer(
                 Dealer(self._source("train", 0, True), "predict")[Progress(), size], 0, {}
             )
         later = self._summary(sums)

@@ -54,7 +54,7 @@ def work(
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
         if rank == 0 and not job.rehearsed and not list_commits(folder)[0].commit:
             # With no group yet, a collective of the task's own cannot leave this rank waiting.
-            rehearse_task(job.plan, job.task, datasets, device).warn()
+            rehearse_task(job.plan, job.task, datasets, device, host.interruption).warn()
         with closing(Replica(job.plan, job.task, datasets, join(), device, job.hooks)) as replica:
             vault = Vault(replica, folder, config.origin)
             if rank == 0:

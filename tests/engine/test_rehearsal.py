@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import signal
 import threading
 import tracemalloc
 import weakref
@@ -178,6 +179,19 @@ def test_only_the_first_start_and_a_dry_run_warn(tmp_path, capsys):
         assert capsys.readouterr().err.count("ds.gather") == (updates == 1)
     rehearse(settings(tmp_path / "dry", task=f"{__name__}:Keeps"), fresh=False)
     assert "ds.Rows" in capsys.readouterr().err
+
+
+def test_a_stop_does_not_wait_for_it(tmp_path):
+    class Stopped(Negatives):
+        def measure(self, model, batch):
+            with (tmp_path / "calls").open("a") as calls:
+                calls.write("x")
+            signal.raise_signal(signal.SIGTERM)
+            return super().measure(model, batch)
+
+    result = train(tmp_path / "run", Stopped(), **BRIEF)
+    assert (result.state, result.spent.updates) == ("interrupted", 0)
+    assert (tmp_path / "calls").read_text() == "x"
 
 
 CALLS, DRAWS = 0, {}

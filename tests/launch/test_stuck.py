@@ -9,12 +9,13 @@ import threading
 import time
 
 import pytest
+import torch
 
 import distsess as ds
 from distsess.launch import interrupts, watchdog
 from distsess.launch.interrupts import Interrupts, patience
 from distsess.launch.watchdog import Pacer, Pulse, Pulses
-from distsess.store import writer
+from distsess.store import pieces, writer
 from distsess.store.folder import Folder
 from distsess.store.lease import ask_to_stop, read_holder
 from tests.support.command import finish, start, write_config
@@ -192,14 +193,14 @@ def test_sigterm_waits_for_a_slow_save_and_for_a_step_like_earlier_ones(tmp_path
         steps = 0
 
         def measure(self, model, batch):
-            self.steps += 1
+            self.steps += torch.is_grad_enabled()  # which it is not in the rehearsal
             if self.steps == 2:
-                monkeypatch.setattr(writer, "write_pieces", slow_write)
+                monkeypatch.setattr(pieces, "write_pieces", slow_write)
                 terminate()
-            time.sleep(0.6)
+            time.sleep(0.6 if self.steps else 0)
             return super().measure(model, batch)
 
-    def slow_write(*arguments, write=writer.write_pieces, **options):
+    def slow_write(*arguments, write=pieces.write_pieces, **options):
         time.sleep(2.5)
         return write(*arguments, **options)
 
@@ -212,8 +213,9 @@ def test_sigterm_waits_for_a_slow_save_and_for_a_step_like_earlier_ones(tmp_path
 def test_after_sigterm_a_slow_step_has_the_timeout_if_one_is_set(tmp_path, monkeypatch, capsys):
     class Slow(Toy):
         def measure(self, model, batch):
-            terminate()
-            time.sleep(2)
+            if torch.is_grad_enabled():  # which it is not in the rehearsal
+                terminate()
+                time.sleep(2)
             return super().measure(model, batch)
 
     monkeypatch.setattr(interrupts, "GRACE_SECONDS", 0.1)
