@@ -3,7 +3,7 @@
     python -m benchmarks.soak [--kills 200] [--ray-every 25]
 
 Most attempts use plain processes, which start in under a second. Every `--ray-every`th is the
-real command on embedded Ray, and there the driver is killed.
+real command on embedded Ray, and there the driver is killed. Every other run is sharded.
 """
 
 import argparse
@@ -30,7 +30,8 @@ from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from distsess.tracking.console import Console
 
-LONGEST_LIFE = 0.3
+LONGEST_LIFE = {False: 0.3, True: 1.5}
+"""In seconds, without and with sharding, under which an update of so small a model is slower."""
 
 
 def config_for(run_dir: Path, seed: int, workers: int) -> ds.Config:
@@ -42,7 +43,7 @@ def config_for(run_dir: Path, seed: int, workers: int) -> ds.Config:
         optimizer={"lr": 0.02},
         validation={"patience": 1},
         checkpoint={"every": "3 updates"},
-        cluster={"workers": workers, "device": "cpu"},
+        cluster={"workers": workers, "device": "cpu", "sharding": None if seed % 2 else "full"},
         tracking={"enabled": False},
     )
 
@@ -103,7 +104,7 @@ def main() -> None:
             committed, workers = 0, 0
             while True:
                 before, workers = workers, draw.randint(1, 3)
-                life = draw.uniform(0.001, LONGEST_LIFE)
+                life = draw.uniform(0.001, LONGEST_LIFE[seed % 2 == 0])
                 if on_ray := (seen["kills"] + 1) % options.ray_every == 0:
                     attempt_on_ray(config_for(soaked, seed, workers := max(workers, 2)), life)
                 else:
@@ -122,6 +123,7 @@ def main() -> None:
                 seen["kills inside a commit"] += bool(last.problems)
                 seen["resizes"] += before not in (0, workers)
             assert outcome(soaked) == outcome(unbroken), f"run {seed} differs"
+            seen["sharded runs"] += seed % 2 == 0
             seen["roll-backs"] += len(last.manifest.state.rollbacks)
             print(dict(seen), flush=True)
     print(f"Every run matched. Median seconds to resume: {statistics.median(starts):.2f}")

@@ -38,6 +38,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
     two, one = {"workers": 2, "threads": 1}, {"workers": 1, "threads": 2}
     gpu = {"corpus": train, "warm_up": 200, "updates": 1000, **one}
     gpt = {"corpus": train, "warm_up": 2, "updates": 10}
+    sharded = {"warm_up": 10, "updates": 10}
     window = {"corpus": train, "validation": str(validation)}
     return {
         "two-workers": Group(
@@ -106,6 +107,21 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
             [("ours", "torch.save", "seconds")],
         ),
         "memory": Group({"ours": ("ours:memory", {}), "plain loop": ("peers:memory", {})}, []),
+        "sharded": Group(
+            {
+                "ours": ("sharding:speed", sharded),
+                "reproducible": ("sharding:speed", sharded | {"reproducible": True}),
+                "bare FSDP2": ("sharding:bare_speed", sharded | {"warm_up": 2}),
+            },
+            [("ours", "bare FSDP2", "rate"), ("reproducible", "bare FSDP2", "rate")],
+        ),
+        "sharded-memory": Group(
+            {
+                "four": ("sharding:memory", {"workers": 4, "sharding": "full"}),
+                "one": ("sharding:memory", {"workers": 1, "sharding": None}),
+            },
+            [("four", "one", "growth"), ("four", "one", "megabytes")],
+        ),
         "corpus": Group(
             {
                 "tenfold": ("ours:resume", {"corpus": str(tenfold), "updates": 500}),

@@ -212,7 +212,9 @@ def test_a_stale_writer_is_fenced(tmp_path, monkeypatch):
 
     after = {}
     with pytest.raises(FencedError):
-        train(tmp_path, callbacks=[take_over], checkpoint={"every": None})
+        train(
+            tmp_path, callbacks=[take_over], checkpoint={"every": None}, validation={"readings": 1}
+        )
     assert contents(tmp_path) == after
 
 
