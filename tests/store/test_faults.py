@@ -206,16 +206,17 @@ def take_the_folder(folder, monkeypatch):
 
 def test_a_stale_writer_is_fenced(tmp_path, monkeypatch):
     def take_over(event):
-        if isinstance(event, ds.Committed) and event.spent.updates >= 3 and not after:
+        if isinstance(event, ds.Validated) and not after:  # just before a commit, and in none
             take_the_folder(tmp_path, monkeypatch)
             after.update(contents(tmp_path))
 
     after = {}
     with pytest.raises(FencedError):
-        train(
-            tmp_path, callbacks=[take_over], checkpoint={"every": None}, validation={"readings": 1}
-        )
-    assert contents(tmp_path) == after
+        train(tmp_path, callbacks=[take_over], checkpoint={"every": None})
+    # A snapshot that was on its way may still arrive, and nothing names it.
+    assert contents(tmp_path / "commits").items() <= after.items()
+    kept = {path for path in after if path.suffix != ".partial"}
+    assert kept <= contents(tmp_path).keys()
 
 
 def during_the_first_snapshot(monkeypatch, action):
