@@ -106,7 +106,7 @@ class Strategy(ABC):
 
 def strategy_for(config: Config, workers: int) -> type[Strategy]:
     if config.cluster.sharding:
-        from distsess.engine.sharded import Sharded  # FSDP takes long to import
+        from distsess.engine.sharding.strategy import Sharded  # FSDP takes long to import
 
         return Sharded
     if config.reproducible:

@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol, TypeVar
 
 from distsess.control.weights import Array, part_of
-from distsess.errors import RunError
 from distsess.store.folder import Folder
 from distsess.store.index import Extent, Index, Piece, digests_of
 from distsess.store.snapshot import path_of, write_file
@@ -39,13 +38,13 @@ def write_together(
     stem, earlier = peers.broadcast(orders)
     if peers.rank:
         stem, arrays = f"{stem}-rank{peers.rank}", {n: a for n, a in arrays.items() if a.rows}
-    receipt: Index | RunError
+    receipt: Index | Exception
     try:
         receipt = write_pieces(folder, stem, arrays, earlier)
-    except RunError as error:
+    except Exception as error:  # rank 0 is waiting, and reports it
         receipt = error
     receipts = peers.gather(receipt)
-    for failure in (each for each in receipts if isinstance(each, RunError)):
+    for failure in (each for each in receipts if isinstance(each, Exception)):
         raise failure
     return Index.joined(each for each in receipts if isinstance(each, Index))
 

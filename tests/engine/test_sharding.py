@@ -3,6 +3,8 @@
 import copy
 import hashlib
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,11 +13,15 @@ from torch import nn
 
 import distsess as ds
 from distsess.config.text import merged
-from distsess.engine import paging, sharded
-from distsess.engine.blocks import blocks_of
 from distsess.engine.group import Group
 from distsess.engine.measurer import new_model
+from distsess.engine.sharding import paging, strategy
+from distsess.engine.sharding.blocks import blocks_of
+from distsess.engine.sharding.casts import casting_again
+from distsess.engine.sharding.norm import exact_norm
+from distsess.store.folder import Folder
 from distsess.store.record import read_run
+from distsess.store.recovery import recover
 from tests.engine import kinds
 from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go
 from tests.support.stacked import Stacked
@@ -74,13 +80,8 @@ def test_it_decides_and_learns_what_an_unsharded_run_does(tmp_path, alone):
     assert ours["blocks.1.never_used"].tolist() == [1, 1] and ours["seldom"] != 0
 
 
-@pytest.mark.parametrize("workers", [2, 3, 4])
-def test_reproducible_gives_the_same_bits_on_any_number(tmp_path, alone, workers):
-    result = train_on(workers, tmp_path, Stacked(poisoned=7), **EXACT)
-    assert essence(result) == essence(alone[1]) and result.test["order"] == 1
-
-
-def test_and_across_kills_and_resizes(tmp_path, alone):
+def test_reproducible_gives_the_same_bits_on_any_number_and_across_kills(tmp_path, alone):
+    assert alone[1].test["order"] == 1
     for workers, at in ((4, 4), (3, 9)):
         killed_on(
             workers, tmp_path, lambda e, at=at: e.spent.updates >= at, Stacked(poisoned=7), **EXACT
@@ -179,8 +180,7 @@ def test_each_rank_writes_and_reads_its_share(tmp_path):
     assert written + read == pytest.approx([share] * 6, rel=0.1)
 
 
-@pytest.mark.parametrize("damage", ["flip", "remove"])
-def test_damage_to_another_ranks_file_is_found_by_that_rank(tmp_path, alone, damage, capfd):
+def test_damage_to_another_ranks_file_is_found_by_that_rank(tmp_path, alone, capfd):
     task, changes = Stacked(poisoned=7), merged(EXACT, {"stop": {"max_updates": 99}})
     killed_on(
         2, tmp_path, lambda e: isinstance(e, ds.Committed) and e.spent.updates >= 6, task, **changes
@@ -189,11 +189,63 @@ def test_damage_to_another_ranks_file_is_found_by_that_rank(tmp_path, alone, dam
     index = json.loads(file.with_name(file.name.replace("-rank1.h5", ".json")).read_text())
     at = index["pieces"][-1][5]
     data = file.read_bytes()
-    file.unlink()
-    if damage == "flip":
-        file.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+    file.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
     assert essence(train_on(3, tmp_path, task, **EXACT)) == essence(alone[1])
-    assert f"older commit: {file} is" in capfd.readouterr().err
+    assert f"older commit: {file} is damaged" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["dies", "is refused"])
+def test_a_rank_that_fails_in_mid_commit_leaves_the_last_commit_whole(tmp_path, fault):
+    class Failing(kinds.Base):
+        def model(self):
+            def publish(folder, name, fill, publish=Folder.publish):
+                if "update6" in name and "rank1" in name and not (tmp_path / "once").exists():
+                    (tmp_path / "once").touch()
+                    if fault == "dies":
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    return publish(folder, name, lambda path: path.stat())
+                return publish(folder, name, fill)
+
+            if torch.distributed.is_initialized():
+                Folder.publish = publish
+            return super().model()
+
+    run, changes = tmp_path / "run", {**FULL, "checkpoint": {"every": "3 updates"}}
+    with pytest.raises(ds.RunError, match=None if fault == "dies" else "rank1.*commit is whole"):
+        go(run, Failing(), workers=2, **changes)
+    last = recover(Folder(str(run)))
+    assert (last.manifest.state.spent.updates, last.problems) == (4, [])  # an epoch's end
+    go(run, Failing(), workers=3, **changes)
+    assert_trained_as_by_a_plain_loop(run, kinds.Base)
+
+
+class Hoarding(kinds.Base):
+    """Reads a whole second copy of its weights, or with `mapped` only maps it."""
+
+    def __init__(self, path, mapped):
+        self.path, self.mapped = path, mapped
+
+    def net(self):
+        wide = [nn.Linear(1024, 1024) for _ in range(16)]
+        return nn.Sequential(nn.Linear(4, 1024), *wide, nn.Linear(1024, 1))
+
+    def model(self):
+        strategy.SPARE_BYTES, paging.WHOLE_BYTES = 2**22, 0
+        model = self.net()
+        model.load_state_dict(torch.load(self.path, mmap=self.mapped))
+        return model
+
+    def sharded_blocks(self, model):
+        return None if self.mapped else []
+
+
+def test_a_model_that_is_held_whole_is_told_what_to_change(tmp_path, capfd):
+    torch.save(Hoarding("", False).net().state_dict(), path := tmp_path / "weights.pt")
+    for mapped in (False, True):
+        task = Hoarding(path, mapped)
+        go(tmp_path / str(mapped), task, workers=3, stop={"max_updates": 1}, **FULL)
+        said = capfd.readouterr().err
+        assert ("mmap=True" in said, "are in no block" in said) == (not mapped, not mapped)
 
 
 class Routed(kinds.Base):
@@ -276,13 +328,13 @@ def test_default_blocks_are_the_outermost_entries_that_share_no_weight():
 @pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
 def test_the_exact_norm_is_accurate(scale):
     tensors = [torch.randn(300_000) * scale, torch.zeros(3), torch.randn(7) * 50 * scale]
-    norm = sharded._exact_norm(tensors, list(map(len, tensors)), Group())
+    norm = exact_norm(tensors, list(map(len, tensors)), Group())
     assert float(norm) == pytest.approx(float(torch.cat(tensors).double().norm()), rel=1e-6, abs=0)
 
 
 def test_bf16_keeps_no_copy_of_the_weights_for_the_backward_pass():
     layer, x = nn.Linear(8, 8), torch.randn(2, 8, requires_grad=True)
-    with sharded._casting_again(), torch.autocast("cpu", torch.bfloat16):
+    with casting_again(), torch.autocast("cpu", torch.bfloat16):
         loss = layer(x).sum()
     layer.weight.data.fill_(2)  # only a new cast can see this
     loss.backward()

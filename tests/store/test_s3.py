@@ -22,6 +22,14 @@ def unbroken(tmp_path_factory):
     return essence(train(tmp_path_factory.mktemp("run"), **SHORT))
 
 
+def test_each_rank_of_a_sharded_run_stores_and_fetches_its_rows(server, tmp_path):
+    run, changes = server.uri("bucket/sharded"), {**SHORT, "stop": {"max_updates": 12}}
+    changes["cluster"] = {"sharding": "full"}
+    killed_on(2, run, lambda event: event.spent.updates > 9, **changes)
+    assert essence(train_on(3, run, **changes)) == essence(train(tmp_path, **changes))
+    assert any(name.endswith("-rank2.h5") for name in Folder(run).names("snapshots"))
+
+
 def test_kill_resize_damage_and_load(server, unbroken, capsys):
     run = server.uri("bucket/killed")
     killed_on(2, run, lambda event: event.spent.updates > 18, **SHORT)

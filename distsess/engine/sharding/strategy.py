@@ -1,4 +1,4 @@
-"""`cluster.sharding: full`: each rank holds some rows of every weight, gradient and moment."""
+"""The strategy that shards, on torch's FSDP2."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,14 +15,16 @@ from torch.utils._pytree import tree_map_only
 from distsess.config.keys import Config
 from distsess.control.plan import Plan
 from distsess.control.sums import Sums
-from distsess.engine.blocks import blocks_of, bytes_of
 from distsess.engine.buffers import KeptBuffers
-from distsess.engine.exchange import Exchange, Route
 from distsess.engine.group import Group
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import new_model, place
 from distsess.engine.optimizers import check_sharded
-from distsess.engine.paging import Pager
+from distsess.engine.sharding.blocks import blocks_of, bytes_of
+from distsess.engine.sharding.casts import casting_again
+from distsess.engine.sharding.exchange import Exchange, Route
+from distsess.engine.sharding.norm import exact_norm
+from distsess.engine.sharding.paging import Pager
 from distsess.engine.shards import is_sharded, local
 from distsess.engine.strategy import Strategy
 from distsess.engine.task import Task
@@ -31,11 +33,10 @@ from distsess.feed.cut import DealtBatch
 
 SPARE_BYTES = 2**28
 """What `model()` may take for imports and the like before it is questioned."""
-_ELEMENTS_AT_ONCE = 2**18
 
 
 class Sharded(Strategy):
-    """torch's FSDP2. Micro-batch p runs on rank p % n, and gradients are added in that order."""
+    """Micro-batch p runs on rank p % n, and gradients are added in that order."""
 
     in_rounds = True
 
@@ -103,7 +104,7 @@ class Sharded(Strategy):
         self._versions.clear()
         with (
             self._recovering(),
-            _casting_again() if self._config.precision == "bf16" else nullcontext(),
+            casting_again() if self._config.precision == "bf16" else nullcontext(),
         ):
             loss: Tensor = self._root(measure)
         for weight, (name, *before) in self._versions.items():
@@ -203,7 +204,7 @@ class Sharded(Strategy):
             for t in tensors
         ]
         if self._config.reproducible:
-            return _exact_norm(mine, [tensor.numel() for tensor in tensors], self.group)
+            return exact_norm(mine, [tensor.numel() for tensor in tensors], self.group)
         return self.group.add_up(super().norm(mine).square()).sqrt()
 
 
@@ -242,53 +243,3 @@ def _without_views(block: Module, inputs: Any, outputs: Any) -> Any:
             Tensor, lambda t: t.clone() if t.requires_grad and t._is_view() else t, outputs
         )
     return None
-
-
-def _exact_norm(shards: list[Tensor], sizes: list[int], group: Group) -> Tensor:
-    """Adds the squares as whole numbers, whose sum has no order. Each tensor has its own unit."""
-    device = shards[0].device
-    peaks = torch.zeros(group.size, len(shards), dtype=torch.float64, device=device)
-    for at, shard in enumerate(shards):
-        if len(shard):
-            least, most = shard.aminmax()
-            peaks[group.rank, at] = most.maximum(-least)
-    peaks = group.add_up(peaks).amax(0)
-    steps = [2.0 ** (62 - size.bit_length()) for size in sizes]
-    totals = torch.zeros(len(shards), dtype=torch.int64, device=device)
-    for total, shard, peak, step in zip(
-        totals, shards, peaks.where(peaks > 0, 1), steps, strict=True
-    ):
-        for chunk in shard.split(_ELEMENTS_AT_ONCE if shard.is_cpu else 64 * _ELEMENTS_AT_ONCE):
-            total.add_((chunk / peak).square_().mul_(step).round_().long().sum())
-    shares = group.add_up(totals) / torch.tensor(steps, dtype=torch.float64, device=device)
-    return (shares * peaks.square()).sum().sqrt()
-
-
-@contextmanager
-def _casting_again() -> Iterator[None]:
-    """Autograd would keep autocast's copy of every weight, and so the whole model in bfloat16."""
-
-    def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        base = tensor if tensor._base is None else tensor._base
-        cast: Any = base.grad_fn
-        is_cast = cast is not None and cast.name() == "ToCopyBackward0"
-        weight = getattr(cast.next_functions[0][0], "variable", None) if is_cast else None
-        if isinstance(weight, torch.nn.Parameter) and not base._version:
-            dtype, view = base.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
-            return lambda: weight.detach().to(dtype).as_strided(*view)
-        return partial(_unchanged, tensor.detach(), tensor._version)
-
-    cached = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(cached)
-
-
-def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    """torch leaves this check to whoever takes over its saved tensors."""
-    if tensor._version != version:
-        raise RuntimeError("a tensor that the gradient needs was changed by an in-place operation")
-    return tensor

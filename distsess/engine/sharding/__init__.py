@@ -1,0 +1,1 @@
+"""`cluster.sharding: full`: each rank holds some rows of every weight, gradient and moment."""
