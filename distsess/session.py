@@ -92,7 +92,7 @@ def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
 
 def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console) -> None:
     folder, interrupts = prepared.folder, Interrupts()
-    lease = Lease(folder, on_stop=lambda: interrupts.ask("distsess stop"))
+    lease = Lease(folder, on_stop=interrupts.ask)
     job = replace(prepared.job, session=lease.session)
 
     def show(news: Event | Lost) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 
 from distsess.control.events import Event
@@ -9,6 +10,8 @@ from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.group import Group
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.watchdog import STUCK, Pacer, Pulse
+from distsess.store.folder import Folder
+from distsess.store.lease import StopListener
 from distsess.worker.assembly import work
 from distsess.worker.job import Job
 
@@ -21,12 +24,13 @@ class InProcess:
         cluster = job.plan.config.cluster
         threads = None if cluster.threads == "auto" else cluster.threads
         pacer = Pacer()
-        caller = _Caller(show, interrupts, pacer)
+        listener = StopListener(Folder(job.plan.config.run_dir), job.session, interrupts.ask)
+        caller = _Caller(show, interrupts, pacer, listener)
 
         def pulse() -> Pulse:
             return pacer.pulse(STUCK * cluster.timeout.amount if interrupts.reason else math.inf)
 
-        with interrupts.watching(pulse, cluster):
+        with interrupts.watching(pulse, cluster), closing(listener):
             work(job, caller, 0, local_device(cluster.device), threads, Group)
 
     def close(self) -> None:
@@ -38,11 +42,13 @@ class _Caller:
     _show: Callable[[Event], None]
     _interrupts: Interrupts
     _pacer: Pacer
+    _listener: StopListener
 
     def show(self, event: Event) -> None:
         self._show(event)
 
     def interruption(self) -> str | None:
+        self._listener.start()
         return self._interrupts.reason
 
     def wants_commit(self) -> bool:

@@ -1,16 +1,21 @@
-"""Ctrl-C, SIGTERM and `distsess stop` all become one flag, which rank 0 reads between commands.
+"""The session's record that the run must stop, after Ctrl-C, SIGTERM or `distsess stop`.
 
-Workers that never get to read it are given up, once they have had fair time.
+A launcher passes it on to rank 0, which heeds it between commands. Workers that never get that far
+are given up, once they have had fair time.
 """
 
 import logging
 import signal
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
 from types import FrameType
+from typing import Any
 
+from distsess.children import Child
 from distsess.config.keys import ClusterConfig
 from distsess.launch.backstop import backstop
 from distsess.launch.watchdog import Pulse
@@ -52,10 +57,22 @@ class Interrupts:
         self._sigterms = 0
         self._watched: tuple[Callable[[], Pulse], ClusterConfig] | None = None
         self._unwatched_since = time.monotonic()
+        self._bell: socket.socket | None = None
 
     def ask(self, reason: str) -> None:
         if not self.reason:
             self._asked_at, self.reason = time.monotonic(), reason
+            if bell := self._bell:
+                with suppress(OSError):
+                    bell.send(b"!")  # takes no lock, so a signal handler may do it
+
+    def wait(self, children: Sequence[Child], seconds: float | None = None) -> list[Child]:
+        """Inside `watching`: those with a message. Returns early, once, when a stop is asked."""
+        sources: list[Any] = [*children, self._ear]
+        ready: list[Any] = wait(sources, seconds)
+        if self._ear in ready:
+            self._ear.recv(16)
+        return [child for child in children if child in ready]
 
     @contextmanager
     def from_signals(self) -> Iterator[None]:
@@ -76,6 +93,7 @@ class Interrupts:
     def watching(self, pulse: Callable[[], Pulse], cluster: ClusterConfig) -> Iterator[None]:
         """Ends the block early if rank 0, whose pulse this is, is too slow to heed a request."""
         self._watched = pulse, cluster
+        self._ear, self._bell = socket.socketpair()
         try:
             yield
         except GivenUp:
@@ -88,6 +106,8 @@ class Interrupts:
             )
         finally:
             self._unwatched_since, self._watched = time.monotonic(), None
+            self._bell.close()
+            self._ear.close()
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if self._raise_now:

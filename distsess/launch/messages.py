@@ -22,6 +22,13 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Stopping:
+    """Rank 0 has found a request to stop, so its time to heed it has begun."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Lost:
     """The workers are gone, and new ones are being started."""
 

@@ -8,21 +8,20 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from distsess.children import Child, GoneError, Parent
+from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event
 from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.group import Group, join_group, use_interface_of
 from distsess.errors import RunError
-from distsess.launch.cores import local_threads
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.messages import deliver
-from distsess.launch.packing import pack, unpack
+from distsess.launch.messages import Stopping, deliver
+from distsess.launch.packing import pack
 from distsess.launch.remote import RemoteHost
 from distsess.launch.watchdog import Pulse, Pulses
 from distsess.worker.assembly import work
@@ -55,14 +54,13 @@ class Processes:
     def _listen(
         self, show: Callable[[Event], None], interrupts: Interrupts, pulses: Pulses
     ) -> None:
-        listening: list[Any] = list(self.workers)
+        listening = list(self.workers)
         told = False
         while listening:
             if interrupts.reason and not told:
                 told = True
                 self.workers[0].send(interrupts.reason)
-            worker: Any
-            for worker in wait(listening, timeout=0.05):
+            for worker in interrupts.wait(listening):
                 try:
                     message = worker.receive()
                 except GoneError as gone:
@@ -74,6 +72,8 @@ class Processes:
                 else:
                     if isinstance(message, Pulse):
                         pulses.hear(message)
+                    elif isinstance(message, Stopping):
+                        interrupts.ask(message.reason)
                     elif deliver(message, show):
                         return
         raise WorkerDiedError(pulses.stall() or "the workers lost each other")
@@ -83,14 +83,23 @@ class Processes:
             self.workers.pop().close()
 
 
+def local_threads(cluster: ClusterConfig) -> int:
+    """For each of several workers on this machine."""
+    return max(1, local_cores() // cluster.most) if cluster.threads == "auto" else cluster.threads
+
+
+def local_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+
+
 def _main(parent: Parent) -> None:
     packed, rank, size, timeout, meeting = parent.receive()
     host = RemoteHost(parent.send, rank, timeout)
     threading.Thread(target=_obey, args=(parent, host), daemon=True).start()
     with suppress(Exception), host.reporting():  # it has told the driver what there is to tell
-        job = unpack(packed)
+        job = host.take(packed)
         cluster = job.plan.config.cluster
-        host.watchdog.begin_stage()
         use_interface_of("127.0.0.1")
         store, own_gpus = dist.FileStore(str(meeting), size), local_gpus(cluster.device) >= size
 
@@ -104,4 +113,5 @@ def _main(parent: Parent) -> None:
 
 
 def _obey(parent: Parent, host: RemoteHost) -> None:
-    host.reason = parent.receive()
+    reason = parent.receive()
+    host.reason = host.reason or reason

@@ -9,9 +9,13 @@ from typing import Any, Literal
 from distsess.control.events import Event
 from distsess.engine.group import LostPeerError
 from distsess.errors import ExplainedError, RunError, users_traceback
-from distsess.launch.messages import Ended, Notice, Printed
+from distsess.launch.messages import Ended, Notice, Printed, Stopping
+from distsess.launch.packing import unpack
 from distsess.launch.watchdog import Watchdog
 from distsess.redaction import redact
+from distsess.store.folder import Folder
+from distsess.store.lease import StopListener
+from distsess.worker.job import Job
 
 
 class RemoteHost:
@@ -22,11 +26,24 @@ class RemoteHost:
         self.watchdog = Watchdog(rank, timeout)
         self.reason: str | None = None
         self.commit_asked = False
+        self._listener: StopListener | None = None
+
+    def take(self, packed: bytes) -> Job:
+        job = unpack(packed)
+        self._listener = StopListener(Folder(job.plan.config.run_dir), job.session, self._stop)
+        self.watchdog.begin_stage()
+        return job
+
+    def _stop(self, reason: str) -> None:
+        self.reason = self.reason or reason
+        self.send(Stopping(reason))
 
     def show(self, event: Event) -> None:
         self.send(event)
 
     def interruption(self) -> str | None:
+        if self._listener:  # only the rank that leads asks, and so only one looks
+            self._listener.start()
         return self.reason
 
     def wants_commit(self) -> bool:
@@ -60,6 +77,8 @@ class RemoteHost:
                 self.send(Ended())
         finally:
             logger.removeHandler(handler)
+            if self._listener:
+                self._listener.close()
 
 
 class _Forwarder(logging.Handler):

@@ -25,10 +25,13 @@ from distsess.store.manifest import list_commits
 
 BEAT_SECONDS = 10.0
 POLL_SECONDS = 2.0
-"""How often the holder looks for a request to stop. With the beats, 0.9 requests a second."""
+"""How often S3 is asked for a request to stop. With the beats, 0.95 requests a second."""
+_DISK_POLL_SECONDS = 0.25
+_BEATS_BETWEEN_LOOKS = 2
 SILENCE_SECONDS = 25.0
 """A holder on another machine counts as dead once its heartbeat has stood still this long."""
 _SECONDS_TO_FILL_A_CLAIM = 1.0
+_STOP_REASON = "distsess stop"
 _LEASE, _STOP = "lease.json", "stop"
 _held_here: set[str] = set()  # a release cannot always be written down
 
@@ -108,6 +111,39 @@ def ask_to_stop(folder: Folder, holder: Holder) -> None:
     folder.write(_STOP, holder.session.encode())
 
 
+class StopListener:
+    """For the rank that leads. From `start` to `close`, a thread looks for a request to stop."""
+
+    def __init__(self, folder: Folder, session: str, on_stop: Callable[[str], None]) -> None:
+        self._folder, self._session, self._on_stop = folder, session, on_stop
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._listen, name="distsess-stop", daemon=True)
+
+    def start(self) -> None:
+        """Does nothing after the first time."""
+        if not self._thread.ident:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _listen(self) -> None:
+        while not self._closed.wait(_poll_seconds(self._folder)):
+            if _is_asked_to_stop(self._folder, self._session):
+                self._on_stop(_STOP_REASON)
+                return
+
+
+def _is_asked_to_stop(folder: Folder, session: str) -> bool:
+    with suppress(StorageError):  # commits report an outage
+        return folder.holds(_STOP) and folder.read(_STOP) == session.encode()
+    return False
+
+
+def _poll_seconds(folder: Folder) -> float:
+    return POLL_SECONDS if folder.remote else min(POLL_SECONDS, _DISK_POLL_SECONDS)
+
+
 @dataclass(frozen=True)
 class Attempt:
     folder: Folder
@@ -134,9 +170,13 @@ class Attempt:
 
 
 class Lease:
-    """Held from construction until `release`. `on_stop` is called when `distsess stop` asks."""
+    """Held from construction until `release`. `on_stop` is called when `distsess stop` asks.
 
-    def __init__(self, folder: Folder, on_stop: Callable[[], None]) -> None:
+    While there are workers, their `StopListener` has that duty, and the lease looks only now and
+    then, in case they are too stuck to. So the two together stay under a request a second.
+    """
+
+    def __init__(self, folder: Folder, on_stop: Callable[[str], None]) -> None:
         self._folder, self._on_stop = folder.hasty, on_stop
         self.session, pid = uuid.uuid4().hex, os.getpid()
         self._holder = Holder(
@@ -172,20 +212,22 @@ class Lease:
                 self._folder.delete(_STOP)
 
     def _beat(self) -> None:
-        last_beat = time.monotonic()
+        last_beat = last_look = time.monotonic()
         while True:
-            self._wake.wait(POLL_SECONDS)
+            self._wake.wait(_poll_seconds(self._folder) if self._waiting else POLL_SECONDS)
             self._wake.clear()
             if self._released:
                 return
+            holder, now = replace(self._holder, waiting=self._waiting), time.monotonic()
             with suppress(StorageError):  # commits report an outage; the heart just tries again
-                holder, now = replace(self._holder, waiting=self._waiting), time.monotonic()
                 due = holder != self._holder or now - last_beat >= BEAT_SECONDS
                 if due and self._is_mine() and not self._released:
                     self._write(holder)
                     last_beat = now
-                if self._folder.holds(_STOP) and self._folder.read(_STOP) == self.session.encode():
-                    self._on_stop()
+            if holder.waiting or now - last_look >= _BEATS_BETWEEN_LOOKS * BEAT_SECONDS:
+                last_look = now
+                if _is_asked_to_stop(self._folder, self.session):
+                    self._on_stop(_STOP_REASON)
 
     def _is_mine(self) -> bool:
         claimant = _decode(self._folder.read(_claim_name(_newest_claim(self._folder))))

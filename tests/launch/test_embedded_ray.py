@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import uuid
 from contextlib import suppress
 
@@ -12,6 +13,8 @@ import pytest
 import distsess as ds
 from distsess.config.keys import ClusterConfig
 from distsess.launch.ray import launcher
+from distsess.store.folder import Folder
+from distsess.store.lease import ask_to_stop, read_holder
 from distsess.store.record import read_run
 from tests.support.command import committed_updates, distsess, finish, start, write_config
 from tests.support.outside import ROOT, program
@@ -114,9 +117,23 @@ def test_a_lost_worker_and_a_stuck_start_each_cost_one_of_the_bounded_restarts(t
     assert essence(resumed) == essence(train(tmp_path / "unbroken", reproducible=True))
 
 
-def test_a_ray_that_never_comes_up_is_not_waited_for(tmp_path, monkeypatch):
+@pytest.fixture
+def hung_ray(tmp_path, monkeypatch):
     (tmp_path / "ray.py").write_text("import time; time.sleep(3600)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+
+def test_distsess_stop_ends_a_run_that_waits_for_workers(tmp_path, hung_ray):
+    def stop():
+        ask_to_stop(folder, wait_until(lambda: read_holder(folder)))
+
+    folder, before = Folder(str(tmp_path / "run")), psutil.Process().children()
+    threading.Thread(target=stop, daemon=True).start()
+    assert train(tmp_path / "run", **TWO).state == "interrupted"
+    assert psutil.Process().children() == before
+
+
+def test_a_ray_that_never_comes_up_is_not_waited_for(tmp_path, monkeypatch, hung_ray):
     monkeypatch.setattr(launcher, "EMBEDDED_START_SECONDS", 0)
     before = psutil.Process().children()
     with pytest.raises(ds.RunError, match=r"cluster\.timeout.*cluster\.workers=1"):

@@ -11,6 +11,10 @@ from contextlib import suppress
 import pytest
 import torch.distributed as dist
 
+import distsess as ds
+from distsess.launch import interrupts
+from distsess.store import lease
+from distsess.store.folder import Folder
 from distsess.store.record import read_run
 from tests.support.command import committed_updates, distsess, finish, start, write_config
 from tests.support.odd_tasks import Slow, once
@@ -76,6 +80,23 @@ def test_a_stop_saves_and_exits_75(tmp_path, how, overrides):
     assert b"Traceback" not in screen
     resumed = train(tmp_path / "run", Slow(), reproducible=True)
     assert essence(resumed) == essence(train(tmp_path / "unbroken", reproducible=True))
+
+
+@pytest.mark.parametrize("stuck", [False, True])
+def test_rank_0_finds_a_request_to_stop_by_itself(tmp_path, monkeypatch, capsys, stuck):
+    def ask(event):
+        if isinstance(event, ds.Trained) and event.spent.updates == 2:
+            folder = Folder(str(tmp_path))
+            wait_until(lambda: not lease.read_holder(folder).waiting)
+            lease.ask_to_stop(folder, lease.read_holder(folder))
+            time.sleep(600 if stuck else 1)
+
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 600)  # so the session does not look
+    monkeypatch.setattr(interrupts, "patience", lambda *_: 1 if stuck else 600)
+    endless = {"max_epochs": None, "rule": "epoch-count", "max_rollbacks": 10**6}
+    result = train_on(2, tmp_path, callbacks=[ask], stop=endless)
+    assert (result.state, result.reason) == ("interrupted", "stopped" if stuck else "distsess stop")
+    assert ("distsess stop: gave up on rank 0" in capsys.readouterr().err) == stuck
 
 
 def test_a_second_ctrl_c_leaves_at_once(tmp_path):

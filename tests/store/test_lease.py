@@ -2,6 +2,7 @@ import json
 import shutil
 import threading
 import time
+import uuid
 
 import psutil
 import pytest
@@ -123,11 +124,47 @@ def test_a_stop_request_reaches_only_the_session_that_it_names(folder):
     old.release()
     lease.ask_to_stop(folder, holder)
     asked = threading.Event()
-    new = lease.Lease(folder, on_stop=asked.set)
+    new = lease.Lease(folder, on_stop=lambda reason: asked.set())
     assert not asked.wait(0.3)
     lease.ask_to_stop(folder, lease.read_holder(folder))
     assert asked.wait(10)
     new.release()
+
+
+@pytest.mark.parametrize("workers", ["none yet", "well", "too stuck to look"])
+def test_a_stop_request_is_found_whatever_the_workers_do(folder, monkeypatch, workers):
+    if workers != "too stuck to look":
+        monkeypatch.setattr(lease, "BEAT_SECONDS", 600)
+    found = []
+    held = lease.Lease(folder, on_stop=lambda reason: found.append("the lease"))
+    listener = lease.StopListener(folder, held.session, lambda reason: found.append("rank 0"))
+    held.set_waiting(workers == "none yet")
+    wait_until(lambda: lease.read_holder(folder).waiting == (workers == "none yet"))
+    if workers == "well":
+        listener.start()
+    lease.ask_to_stop(folder, lease.read_holder(folder))
+    wait_until(lambda: found, seconds=10)
+    held.release()
+    assert set(found) == {"rank 0" if workers == "well" else "the lease"}
+
+
+@pytest.mark.cluster
+def test_the_lease_and_rank_0_together_cost_a_request_a_second(proxy, monkeypatch):
+    speed_up, folder = 10, Folder(proxy.uri(f"bucket/{uuid.uuid4().hex}"))
+    for name in ("BEAT_SECONDS", "POLL_SECONDS"):
+        monkeypatch.setattr(lease, name, getattr(lease, name) / speed_up)
+    held, asked = lease.Lease(folder, on_stop=print), threading.Event()
+    held.set_waiting(False)
+    wait_until(lambda: not lease.read_holder(folder).waiting)
+    (listener := lease.StopListener(folder, held.session, lambda reason: asked.set())).start()
+    proxy.log.clear()
+    began = time.monotonic()
+    time.sleep(3.5)
+    assert len(proxy.log) <= (time.monotonic() - began) * speed_up
+    lease.ask_to_stop(folder, lease.read_holder(folder))
+    assert asked.wait(10)
+    listener.close()
+    held.release()
 
 
 def test_a_stale_driver_cannot_start_another_attempt(folder, monkeypatch):

@@ -1,15 +1,23 @@
-"""Starts an embedded Ray or joins a cluster, and checks that the workers can ever fit."""
+"""Starts an embedded Ray or joins a cluster, checks that the workers fit, and follows its nodes."""
 
 import math
+import pickle
 import socket
+import time
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
 from ray._private.state import state as cluster_state
 
+from distsess.control.events import Committed, Started
 from distsess.errors import InputError
-from distsess.launch.ray.request import RayRequest
+from distsess.launch.messages import Lost
+from distsess.launch.ray.relay import RayRequest
+
+NODE_CHECK_SECONDS = 0.5
+"""Ray has no public call that waits for a node to come or go."""
 
 
 def connect(request: RayRequest) -> dict[str, float]:
@@ -80,3 +88,46 @@ def _possible_nodes() -> list[tuple[dict[str, Any], float]]:
             for group in config.node_group_configs
         ]
     return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+
+
+class NodeWatch:
+    """Ray Train sizes a run from a list of nodes that it refreshes only every 20 s.
+
+    So it would keep asking for a dead node. It also grows a run by killing the workers
+    unannounced, so a new node is pointed out to it only once they have committed.
+    """
+
+    def __init__(self) -> None:
+        self._nodes, self._looked = _live_nodes(), time.monotonic()
+        self._training = self._node_waits = False
+
+    def wants_commit(self) -> bool:
+        """Looks at the cluster. True once for each arrival of nodes."""
+        if time.monotonic() - self._looked < NODE_CHECK_SECONDS:
+            return False
+        self._looked = time.monotonic()
+        known, self._nodes = self._nodes, _live_nodes()
+        arrived = bool(self._nodes - known)
+        self._node_waits |= arrived
+        if known - self._nodes or (self._node_waits and not self._training):
+            self._refresh()
+        return arrived
+
+    def overhear(self, messages: Iterable[bytes]) -> None:
+        for message in map(pickle.loads, messages):
+            if isinstance(message, Started | Lost):
+                self._training = isinstance(message, Started)
+            elif isinstance(message, Committed) and self._node_waits:
+                self._refresh()
+
+    def _refresh(self) -> None:
+        self._node_waits = False
+        try:
+            keeper = ray.get_actor("AutoscalingCoordinator", namespace="AutoscalingCoordinator")
+        except ValueError:  # not started yet, and it starts with a fresh list
+            return
+        keeper.get_reserved_resources.remote("distsess", recompute=True)
+
+
+def _live_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}

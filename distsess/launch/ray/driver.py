@@ -8,7 +8,7 @@ from pathlib import Path
 from distsess.children import Parent
 from distsess.errors import ExplainedError, RunError
 from distsess.launch.messages import Ended
-from distsess.launch.ray.request import RayRequest
+from distsess.launch.ray.relay import RayRequest
 
 _TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -61,6 +61,7 @@ def _set_environment(request: RayRequest) -> None:
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",  # a process that watches for our one node to go
         RAY_worker_niceness="0",  # at Ray's 15, any other busy program starves the workers
     )
     for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_AUTH_TOKEN_PATH"):

@@ -21,11 +21,11 @@ from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event, Started
 from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
-from distsess.launch.cores import local_cores, local_threads
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.messages import Lost, OutOfRestarts, deliver
+from distsess.launch.messages import Lost, OutOfRestarts, Stopping, deliver
 from distsess.launch.packing import pack
-from distsess.launch.ray.request import RayRequest
+from distsess.launch.processes import local_cores, local_threads
+from distsess.launch.ray.relay import RayRequest
 from distsess.launch.watchdog import MARGIN, Pulse, Pulses
 from distsess.worker.job import Job
 
@@ -35,6 +35,7 @@ EMBEDDED_START_SECONDS = 150
 """What Ray's own processes may take to start on a busy machine, whatever the timeout."""
 _DRIVER = "distsess.launch.ray.driver:main"
 _SECONDS_BETWEEN_REMINDERS = 45
+_SECONDS_BETWEEN_LOOKS_AT_THE_CLOCK = 1.0
 _LEAST_BYTES_A_WORKER = 100_000_000  # importing torch alone takes more
 
 
@@ -95,17 +96,19 @@ class RayLauncher:
             elif time.monotonic() - waiting_since > _SECONDS_BETWEEN_REMINDERS:
                 logger.info("Still waiting for workers. --verbose shows Ray's log.")
                 waiting_since = time.monotonic()
-            silence = time.monotonic() - heard
-            try:
-                message, heard = self._receive(child, 0.05), time.monotonic()
-            except TimeoutError:
+            silence = time.monotonic() - heard  # taken first, so that a frozen job is not charged
+            if not interrupts.wait([child], _SECONDS_BETWEEN_LOOKS_AT_THE_CLOCK):
                 _refuse_long_silence(cluster, silence)
                 continue
+            message, heard = self._receive(child), time.monotonic()
             match message:
                 case None:
                     continue
                 case Pulse():
                     pulses.hear(message)
+                    continue
+                case Stopping(reason):
+                    interrupts.ask(reason)
                     continue
                 case Started():
                     training = True
@@ -155,7 +158,7 @@ class RayLauncher:
         )
         return child
 
-    def _receive(self, child: Child, seconds: float) -> Any:
+    def _receive(self, child: Child, seconds: float | None = None) -> Any:
         try:
             return child.receive(seconds)
         except GoneError:

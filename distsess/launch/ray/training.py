@@ -1,11 +1,9 @@
 """Runs Ray Train in the driving process, and passes messages to and from its workers."""
 
 import pickle
-import queue
 import re
 import signal
 import threading
-import time
 from concurrent.futures import Future
 from typing import Any
 
@@ -19,10 +17,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distsess.children import Parent
 from distsess.launch.messages import Lost, OutOfRestarts
-from distsess.launch.ray.cluster import connect
-from distsess.launch.ray.elastic import NodeWatch
-from distsess.launch.ray.relay import Relay
-from distsess.launch.ray.request import Placement, RayRequest
+from distsess.launch.ray.cluster import NODE_CHECK_SECONDS, NodeWatch, connect
+from distsess.launch.ray.relay import Mailbox, Placement, RayRequest
 from distsess.launch.watchdog import Pulse, end_process_after
 
 _GROWTH_CHECK_SECONDS = 5.0
@@ -36,7 +32,7 @@ def train(request: RayRequest, home: str | None, parent: Parent) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     parent.send(None)  # ready
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    relay = Relay.options(scheduling_strategy=here).remote()
+    relay: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
     embedded = not request.address
     placement = Placement(
         request.threads,
@@ -69,6 +65,8 @@ def train(request: RayRequest, home: str | None, parent: Parent) -> None:
         ),
     )
     fitted: Future[None] = Future()
+    fitted.add_done_callback(lambda _: relay.post.remote([]))
+    threading.Thread(target=lambda: relay.order.remote(parent.receive()), daemon=True).start()
     threading.Thread(target=_fit, args=(trainer, fitted), daemon=True).start()
     _pass_messages(relay, parent, fitted, elastic)
     try:
@@ -87,25 +85,27 @@ def _fit(trainer: DataParallelTrainer, fitted: Future[None]) -> None:
 
 
 def _pass_messages(relay: Any, parent: Parent, fitted: Future[None], elastic: bool) -> None:
-    reason, watch, over = None, NodeWatch() if elastic else None, False
-    inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=lambda: inbox.put(parent.receive()), daemon=True).start()
+    watch, over = NodeWatch() if elastic else None, False
     while not over:
-        over = fitted.done()
-        if not inbox.empty():
-            reason = inbox.get()
-        messages = ray.get(relay.collect.remote(reason, bool(watch and watch.wants_commit())))
+        if over := fitted.done():
+            relay.post.remote([])  # so that the last look does not wait
+        collected = relay.collect.remote()
+        while watch:
+            if watch.wants_commit():
+                relay.order.remote(commits=1)
+            if ray.wait([collected], timeout=NODE_CHECK_SECONDS)[0]:
+                break
+        messages = ray.get(collected)
         for message in messages:
             parent.pass_on(message)
         if watch:
             watch.overhear(messages)
-        time.sleep(0.2)
 
 
 def _train_worker(arguments: dict[str, Any]) -> None:
     placement, relay = arguments["placement"], arguments["relay"]
     end_process_after(max(placement.timeout, _IMPORT_SECONDS))
-    relay.post.remote([pickle.dumps(Pulse(get_context().get_world_rank()))], False)
+    relay.post.remote([pickle.dumps(Pulse(get_context().get_world_rank()))])
     from distsess.launch.ray.worker import serve  # torch is imported in workers only
 
     serve(ray.get(arguments["job"][0]), placement, relay)
@@ -117,7 +117,7 @@ class _ReportLoss(UserCallback):
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         rank, error = min(worker_exceptions.items())
-        self._relay.post.remote([pickle.dumps(Lost(f"rank {rank}: {_cause(error)}"))], False)
+        self._relay.post.remote([pickle.dumps(Lost(f"rank {rank}: {_cause(error)}"))])
 
 
 def _cause(error: BaseException) -> str:

@@ -18,25 +18,22 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2._internal.execution.context import get_train_context
 
 from distsess.engine.group import Group, join_group, use_interface_of
-from distsess.launch.packing import unpack
-from distsess.launch.ray.request import Placement
+from distsess.launch.ray.relay import Orders, Placement
 from distsess.launch.remote import RemoteHost
 from distsess.worker.assembly import work
+
+_SECONDS_BETWEEN_POSTS = 0.25
+"""Quick updates would otherwise cost a call each."""
 
 
 def serve(packed: bytes, placement: Placement, relay: Any) -> None:
     if placement.home:
         os.environ["HOME"] = placement.home
     rank, size = get_context().get_world_rank(), get_context().get_world_size()
-    outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    host = RemoteHost(lambda message: outbox.put(pickle.dumps(message)), rank, placement.timeout)
-    done = threading.Event()
-    courier = threading.Thread(target=_carry, args=(host, outbox, relay, rank, done), daemon=True)
-    courier.start()
+    host = _RayHost(relay, rank, placement.timeout)
     try:
         with host.reporting():
-            job = unpack(packed)
-            host.watchdog.begin_stage()
+            job = host.take(packed)
 
             def join() -> Group:
                 host.watchdog.begin_stage(timeouts=3)  # a peer may be two stages behind
@@ -47,24 +44,47 @@ def serve(packed: bytes, placement: Placement, relay: Any) -> None:
 
             work(job, host, rank, _device(placement), placement.threads, join)
     finally:
-        done.set()
-        courier.join(5)
+        host.close()
 
 
-def _carry(
-    host: RemoteHost, outbox: queue.SimpleQueue[bytes], relay: Any, rank: int, done: threading.Event
-) -> None:
-    warned, over = None, False
-    while not over:
-        over = done.wait(0.25)
-        messages = [outbox.get() for _ in range(outbox.qsize())]
-        if messages or rank == 0:
-            host.reason, asked = ray.get(relay.post.remote(messages, rank == 0))
-            # The public get_preemption_info is a barrier; this is the value that it shares.
-            notice = get_train_context().preemption_context.preemption_info
-            if asked or (notice and notice != warned):
-                host.commit_asked = True
-            warned = notice
+class _RayHost(RemoteHost):
+    """Reaches the driver through the mailbox, on threads that sleep until there is news."""
+
+    def __init__(self, relay: Any, rank: int, timeout: float) -> None:
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        super().__init__(lambda message: self._outbox.put(pickle.dumps(message)), rank, timeout)
+        self._relay, self._closed = relay, threading.Event()
+        self._notice: object = None
+        self._courier = threading.Thread(target=self._carry, daemon=True)
+        self._courier.start()
+        if rank == 0:
+            threading.Thread(target=self._obey, daemon=True).start()
+
+    def wants_commit(self) -> bool:
+        # The public get_preemption_info is a barrier; this is the value that it shares.
+        known, self._notice = self._notice, get_train_context().preemption_context.preemption_info
+        return super().wants_commit() or bool(self._notice and self._notice != known)
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._closed.set()
+        self._courier.join(5)
+
+    def _carry(self) -> None:
+        waiting: list[bytes | None] = []
+        while None not in waiting:
+            waiting = [self._outbox.get()]
+            waiting += [self._outbox.get() for _ in range(self._outbox.qsize())]
+            ray.get(self._relay.post.remote([message for message in waiting if message]))
+            self._closed.wait(_SECONDS_BETWEEN_POSTS)
+
+    def _obey(self) -> None:
+        orders: Orders = ray.get(self._relay.order.remote())
+        while not orders.stop:
+            known, orders = orders, ray.get(self._relay.orders.remote(orders))
+            if orders.commits > known.commits:
+                self.commit_asked = True
+        self.reason = self.reason or orders.stop
 
 
 def _device(placement: Placement) -> torch.device:
