@@ -10,8 +10,7 @@ from distsess.cli.candidate import evaluate, export, predict, sample
 from distsess.cli.demo import demo
 from distsess.cli.deploy import manifest, submit
 from distsess.cli.status import report, status
-from distsess.cli.stop import stop
-from distsess.cli.train import train
+from distsess.cli.train import stop, train
 from distsess.cli.verify import verify
 from distsess.errors import InputError, RunError, users_traceback
 

@@ -1,4 +1,4 @@
-"""`distsess train`."""
+"""The commands that begin and end training: `train` and `stop`."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from distsess.cli.options import AsJson, ConfigFile, Overrides
+from distsess.cli.options import AsJson, ConfigFile, Overrides, Run
 from distsess.cli.output import print_json, results_only
 from distsess.errors import ExplainedError
 from distsess.launch.backstop import INTERRUPTED as INTERRUPTED
@@ -111,3 +111,19 @@ def _print_plan(config: "Config", fresh: bool, amend: bool, as_json: bool) -> No
         print_json(plan)
     else:
         print(yaml.safe_dump(plan, sort_keys=False, allow_unicode=True), end="")
+
+
+def stop(run: Run) -> None:
+    """Ask a live run to save and exit."""
+    from distsess.store.folder import Folder
+    from distsess.store.lease import ask_to_stop, read_holder
+    from distsess.store.record import read_run
+
+    folder = Folder(run)
+    holder = read_holder(folder)
+    if holder and not holder.released:  # even if it seems dead, since that may be a guess
+        ask_to_stop(folder, holder)
+    if holder and holder.seems_alive(folder):
+        print("Asked the run to save and exit.", file=sys.stderr)
+    else:
+        print(f"Nothing to stop: the run is {read_run(run).result.state}.", file=sys.stderr)

@@ -21,8 +21,7 @@ from distsess.engine.group import Group, join_group, use_interface_of
 from distsess.errors import RunError
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Stopping, deliver
-from distsess.launch.packing import pack
-from distsess.launch.remote import RemoteHost
+from distsess.launch.remote import RemoteHost, pack
 from distsess.launch.watchdog import Pulse, Pulses
 from distsess.worker.assembly import work
 from distsess.worker.job import Job

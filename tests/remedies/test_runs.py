@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import distsess as ds
 from distsess.config.text import merged
 from distsess.engine.strategy import _backward
-from distsess.launch.packing import pack, unpack
+from distsess.launch.remote import pack, unpack
 from distsess.planning.prepare import prepare
 from distsess.planning.surprises import mention_surprises
 from distsess.tasks.causal_lm.pretrained import library

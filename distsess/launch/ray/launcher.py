@@ -23,9 +23,9 @@ from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Lost, OutOfRestarts, Stopping, deliver
-from distsess.launch.packing import pack
 from distsess.launch.processes import local_cores, local_threads
 from distsess.launch.ray.relay import RayRequest
+from distsess.launch.remote import pack
 from distsess.launch.watchdog import MARGIN, Pulse, Pulses
 from distsess.worker.job import Job
 
