@@ -148,6 +148,7 @@ class Cluster:
         (self.root / "hosts").write_text("".join(["127.0.0.1 localhost\n", *hosts]))
         (self.root / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        inherited.pop("GLOO_SOCKET_IFNAME", None)  # it names an interface of the real machine
         self.environment = {
             **inherited,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
