@@ -66,12 +66,12 @@ def test_the_timeout_ends_a_worker_wherever_it_hangs(tmp_path, place, how, said)
 def test_a_save_that_outlasts_the_timeout_is_named_and_a_longer_timeout_allows_it(tmp_path):
     def slow_down_one_upload(event):
         def publish(*arguments):
-            writer.Writer._publish = quick
+            writer.Writer._write_snapshot = quick
             time.sleep(3)
             return quick(*arguments)
 
         if isinstance(event, ds.Started):
-            quick, writer.Writer._publish = writer.Writer._publish, publish
+            quick, writer.Writer._write_snapshot = writer.Writer._write_snapshot, publish
 
     def run(timeout):
         changes = {"cluster": {"timeout": timeout}, "stop": {"max_updates": 2}}
