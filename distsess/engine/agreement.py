@@ -25,8 +25,6 @@ class Agreement:
         """On every rank together. Only rank 0 learns the outcome."""
         if self._group.size == 1 or not (parameters := self._replicated()):
             return
-        if not parameters:
-            return
         digests = torch.stack([_digest(p) for p in parameters.values()]).tolist()
         differing = {
             name: [rank for rank, digest in enumerate(ranks) if digest != ranks[0]]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 _CACHE_LINE = 64
 
 
-class Block:
+class Reserve:
     """malloc returns big blocks to the system, and faulting one in costs more than filling it.
 
     Every array and tensor that shares a loan keeps it alive, so the block knows when it is free.

@@ -38,12 +38,13 @@ def captured(
     return Weights({part: structure}, {path: copies[each] for path, each in identities.items()})
 
 
-def _identity(tensor: Any) -> tuple[int, torch.Size, Any, torch.dtype, tuple[int, int] | None]:
+def _identity(tensor: Any) -> tuple[int, torch.Size, object, torch.dtype, tuple[int, int] | None]:
     """Equal for tied tensors. It ends with a shard's place in the whole."""
     held, rows = local(tensor), None
     if is_sharded(tensor):
         rows = own_rows(len(tensor), tensor.device_mesh).start, len(tensor)
-    return held.data_ptr(), held.shape, held.stride(), held.dtype, rows
+    view = held.stride(), held.is_conj(), held.is_neg()
+    return held.data_ptr(), held.shape, view, held.dtype, rows
 
 
 def check_storable(state: Mapping[str, Any]) -> None:
@@ -116,6 +117,8 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
         case torch.Tensor() if is_sharded(value) and not is_cut_by_rows(value):
             raise InputError(f"cluster.sharding: {path} is not cut by rows, as the weights are")
         case torch.Tensor() if value.layout == torch.strided and not value.is_quantized:
+            while path in tensors:  # as under the keys 1 and "1"
+                path += "%again"
             tensors[path] = value
             return {"$array": path} if value.is_cpu else {"$array": path, "accelerator": True}
         case torch.Tensor() if not value.is_quantized:
@@ -168,7 +171,8 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
 
 
 def _quoted(key: Any) -> str:
-    return quote(str(key), safe="")
+    """HDF5 gives the names "" and "." a meaning of their own."""
+    return {"": "%", ".": "%2E"}.get(text := quote(str(key), safe=""), text)
 
 
 def _decode(value: Any, tensor_at: Callable[[str], torch.Tensor]) -> Any:

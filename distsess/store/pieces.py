@@ -2,20 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Protocol, TypeVar
 
 from distsess.control.weights import Array, part_of
 from distsess.store.folder import Folder
 from distsess.store.index import Extent, Index, Piece, digests_of
-from distsess.store.snapshot import path_of, write_file
+from distsess.store.sharing import sharing
+from distsess.store.snapshot import write_file
 
 T = TypeVar("T")
-SMALL_BYTES = 64 * 1024
-"""Less than this is not worth a file that other snapshots depend on."""
-MANY_TENSORS = 512
-"""Beyond this the small ones are packed, since HDF5 takes 0.1 ms to make a data set."""
+_SMALL_BYTES = 64 * 1024
+_MANY_WEIGHTS, _MANY_OTHERS = 2000, 500
+"""In a part with more tensors the small ones are packed: HDF5 takes 0.1 ms to make a data set."""
 
 
 class Peers(Protocol):
@@ -56,68 +56,51 @@ def write_pieces(
 
     Those stand apart so that sharing them does not keep an old optimiser state on the disk.
     """
-    before = Index.joined(earlier)
-    blocks = {array: _block_bytes(array) for array in arrays.values()}
-    digests = {array: digests_of(array.bytes.data, block) for array, block in blocks.items()}
-    places = {n: (n, a.dtype, a.data.shape, a.first_row) for n, a in arrays.items()}
-    stored = {(piece[:4], piece.extent.digests): piece.extent for piece in before.pieces}
-    same = {n: extent for n, a in arrays.items() if (extent := stored.get((places[n], digests[a])))}
-    seen = {place for place, _ in stored}
-    steady = _worth_sharing(
-        {n: a for n, a in arrays.items() if n in same or (a.frozen and places[n] not in seen)}
-    )
-    kept = _worth_keeping(folder, {same[name] for name in steady if name in same}, before.files)
-    extents = {name: same[name] for name in steady if name in same and same[name].file in kept}
-    own = Index({f"{stem}.h5": 0, **kept})
-    pack_under = SMALL_BYTES if len(arrays) > MANY_TENSORS else 0
+    before, paths = Index.joined(earlier), _paths(arrays)
+    digests = {a: digests_of(a.bytes.data, _block_bytes(a)) for a in set(arrays.values())}
+    extents, steady = sharing(folder, arrays, digests, before)
+    own = Index({f"{stem}.h5": 0, **{e.file: before.files[e.file] for e in extents.values()}})
 
     def write(file: str, names: list[str], links: Mapping[str, str]) -> None:
-        def fill(path: Path) -> None:
-            starts = write_file(path, {name: arrays[name] for name in names}, links, pack_under)
+        def fill(scratch: Path) -> None:
+            starts = write_file(scratch, [(paths[name], arrays[name]) for name in names], links)
             placed = {
-                a: Extent(file, at, a.data.nbytes, blocks[a], digests[a])
-                for a, at in starts.items()
+                array: Extent(file, at, array.data.nbytes, _block_bytes(array), digests[array])
+                for array, at in starts.items()
             }
             extents.update({name: placed[arrays[name]] for name in names})
             own.files[file] = sum(extent.size for extent in placed.values())
-            own.frames.extend(_frames(path, file, placed.values()))
+            own.frames.extend(_frames(scratch, file, placed.values()))
 
         folder.publish(file, fill)
 
-    if fresh := [name for name in steady if name not in extents]:
-        write(f"{stem}-steady.h5", fresh, {})
-    links = {
-        path_of(name, arrays[name]): PurePosixPath(extent.file).name
-        for name, extent in extents.items()
-        if extent.size >= pack_under
-    }
-    write(f"{stem}.h5", [name for name in arrays if name not in steady], links)
-    own.pieces.extend(Piece(*places[name], extents[name]) for name in arrays)
+    if steady:
+        write(f"{stem}-steady.h5", steady, {})
+    links = {path: PurePosixPath(e.file).name for n, e in extents.items() if (path := paths[n])}
+    write(f"{stem}.h5", [name for name in arrays if name not in extents], links)
+    own.pieces.extend(
+        Piece(name, array.dtype, array.data.shape, array.first_row, extents[name])
+        for name, array in arrays.items()
+    )
     return own
+
+
+def _paths(arrays: Mapping[str, Array]) -> dict[str, str | None]:
+    """In HDF5, or None to be packed. A part stands under its own name only if all of it does."""
+    counts = Counter(map(part_of, arrays))
+    limits = {part: _MANY_WEIGHTS if part == "model" else _MANY_OTHERS for part in counts}
+    crowded = {part for part, count in counts.items() if count > limits[part]}
+    partial = crowded | {part_of(name) for name, array in arrays.items() if array.rows}
+    paths: dict[str, str | None] = {}
+    for name, array in arrays.items():
+        is_packed = (part := part_of(name)) in crowded and array.data.nbytes < _SMALL_BYTES
+        paths[name] = None if is_packed else f"partial/{name}" if part in partial else name
+    return paths
 
 
 def _block_bytes(array: Array) -> int:
     """Small enough that a rank reads little beyond its rows, and large enough for a short index."""
-    return max(SMALL_BYTES, -(-math.prod(array.whole_shape) * array.data.itemsize // 128))
-
-
-def _worth_sharing(arrays: dict[str, Array]) -> dict[str, Array]:
-    """By part, so that a large vocabulary takes no constant buffer out of a model's own file."""
-    sizes: Counter[str] = Counter()
-    for name, array in arrays.items():
-        sizes[part_of(name)] += array.data.nbytes
-    return {name: array for name, array in arrays.items() if sizes[part_of(name)] >= SMALL_BYTES}
-
-
-def _worth_keeping(
-    folder: Folder, extents: Collection[Extent], sizes: Mapping[str, int]
-) -> dict[str, int]:
-    """The files that are still there, and of which at least half is still in use."""
-    used: Counter[str] = Counter()
-    for extent in extents:
-        used[extent.file] += extent.size
-    mostly_used = sorted(file for file, size in used.items() if 2 * size >= sizes[file])
-    return {file: sizes[file] for file in mostly_used if folder.holds(file)}
+    return max(_SMALL_BYTES, -(-math.prod(array.whole_shape) * array.data.itemsize // 128))
 
 
 def _frames(path: Path, file: str, pieces: Iterable[Extent]) -> list[Extent]:

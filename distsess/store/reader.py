@@ -74,7 +74,9 @@ class Reader:
         index = self.index(stored)
         spans = [span for wanted in _wanted(index, None, share).values() for span in wanted.spans]
         spans += [(frame, 0, frame.size) for frame in index.frames if frames]
-        blocks = {block for extent, *span in spans for block in extent.blocks(*span)}
+        self.check_blocks({block for extent, *span in spans for block in extent.blocks(*span)})
+
+    def check_blocks(self, blocks: set[Block]) -> None:
         waiting: list[tuple[Block, Bytes]] = []
         size = 0
         for block in sorted(blocks - self._sound):
@@ -95,7 +97,7 @@ class Reader:
         if stored.is_format_1:
             with self._format_1(stored) as path:
                 snapshot = read_snapshot(path, parts)
-            for name, array in snapshot.weights.arrays.items() if share else ():
+            for name, array in snapshot.weights.arrays.items():
                 if share and (rows := share(name, array.data.shape, None)) is not None:
                     array.rows = rows.start, len(array.data)
                     array.data = array.data[rows.start : rows.stop].copy()

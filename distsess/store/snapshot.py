@@ -1,7 +1,7 @@
 """A snapshot, and the HDF5 files that hold it. docs/format.md specifies them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class Snapshot:
             name: Array(np.frombuffer(json.dumps(document).encode(), np.uint8), "uint8")
             for name, document in zip(DOCUMENTS, documents, strict=True)
         }
-        encoded["assets"].frozen = encoded["structure"].frozen = True
+        encoded["assets"].frozen = True
         return {**encoded, **self.weights.arrays}
 
     @staticmethod
@@ -45,15 +45,11 @@ class Snapshot:
 
 
 def write_file(
-    path: Path,
-    arrays: Mapping[str, Array],
-    links: Mapping[str, str] | None = None,
-    pack_under: int = 0,
+    path: Path, arrays: Iterable[tuple[str | None, Array]], links: Mapping[str, str]
 ) -> dict[Array, int]:
-    """Returns the byte at which each array begins.
+    """Returns the byte at which each array begins. Those with no name share one data set.
 
-    `links` names the file, beside this one, of each path that is stored already. Arrays smaller
-    than `pack_under` share one data set.
+    `links` names the file, beside this one, of each data set that is stored already.
     """
     import h5py  # here, since `status` should not wait for it
 
@@ -64,32 +60,27 @@ def write_file(
         file.attrs["format_version"] = FORMAT_VERSION
         written: dict[Array, Any] = {}
         packed = bytearray()
-        for name, array in arrays.items():
-            if array.data.nbytes < pack_under:
+        for name, array in arrays:
+            if name is None:
                 if array not in starts:
                     starts[array] = len(packed)
                     packed += array.data.tobytes()
             elif array in written:
-                file[path_of(name, array)] = written[array]
+                file[name] = written[array]
             else:
-                written[array] = file.create_dataset(path_of(name, array), data=array.data)
+                written[array] = file.create_dataset(name, data=array.data)
                 written[array].attrs["dtype"] = array.dtype
         if packed:
             first = file.create_dataset("packed", data=np.frombuffer(packed, np.uint8)).id
             starts = {array: first.get_offset() + at for array, at in starts.items()}
-        for name, other in (links or {}).items():
+        for name, other in links.items():
             file[name] = h5py.ExternalLink(other, name)
         return starts | {array: dataset.id.get_offset() or 0 for array, dataset in written.items()}
 
 
-def path_of(name: str, array: Array) -> str:
-    """A shard stands apart, so that nobody takes it for the whole tensor."""
-    return f"rows/{name}" if array.rows else name
-
-
 def write_snapshot(path: Path, snapshot: Snapshot) -> None:
     """As one file that needs no other, and no index."""
-    write_file(path, snapshot.arrays())
+    write_file(path, snapshot.arrays().items(), {})
 
 
 def read_snapshot(path: Path, parts: tuple[str, ...] | None = None) -> Snapshot:

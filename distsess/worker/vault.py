@@ -10,7 +10,7 @@ import torch
 from distsess.config.keys import Origin
 from distsess.control.weights import Array, Bytes, Weights, empty_arrays
 from distsess.engine.group import Group
-from distsess.engine.memory import Block
+from distsess.engine.memory import Reserve
 from distsess.engine.replica import Replica
 from distsess.engine.weights import load_model, misfits
 from distsess.errors import InputError
@@ -43,7 +43,7 @@ class Vault:
         self.writer: Writer | None = None
         self._thread = ThreadPoolExecutor(1, "distsess-pieces")
         self._writing: Future[object] | None = None
-        self._blocks: defaultdict[str, Block] = defaultdict(Block)
+        self._reserves: defaultdict[str, Reserve] = defaultdict(Reserve)
         self._held: dict[int | StoredSnapshot, Weights] = {}
 
     def recover(self) -> Recovered | None:
@@ -109,10 +109,10 @@ class Vault:
     def release(self) -> None:
         """Gives its memory back."""
         self._held.clear()
-        self._blocks.clear()
+        self._reserves.clear()
 
     def _lend(self, part: str, size: int) -> Bytes:
-        return self._blocks[part].lend(size)
+        return self._reserves[part].lend(size)
 
     def _find(self, key: int) -> Weights:
         if not key:

@@ -21,6 +21,7 @@ from distsess.store.manifest import DamageError, StoredSnapshot
 from distsess.store.pieces import write_pieces
 from distsess.store.reader import Reader
 from distsess.store.snapshot import Snapshot
+from tests.store.test_damage import flip, remove
 from tests.support.toy import Toy, essence, settings, train
 
 WIDTH = 512
@@ -46,6 +47,10 @@ class Follow(ds.Hook):
     def after_update(self, model, progress):
         if progress.updates % self.every == 0:
             model[1].weight.data.lerp_(model[2].weight.data.expand(WIDTH, -1), 0.01)
+
+
+def truncate_by_half(path):
+    path.write_bytes(path.read_bytes()[: BASE_BYTES // 2])
 
 
 def size_of(run, pattern="*"):
@@ -100,18 +105,28 @@ def test_assets_are_stored_once(tmp_path):
     assert sum(b"word19999" in path.read_bytes() for path in tmp_path.glob("snapshots/*")) == 1
 
 
-def test_a_lost_shared_file_is_named_and_a_live_run_stores_it_again(tmp_path):
-    def lose(event):
+@pytest.mark.parametrize("damage", [remove, truncate_by_half, flip])
+def test_a_live_run_stores_a_damaged_shared_file_again(tmp_path, damage):
+    def spoil(event):
         if isinstance(event, ds.Committed) and event.spent.updates == 2:
-            (shared,) = tmp_path.glob("snapshots/*-steady.h5")
-            shared.unlink()
+            damage(*tmp_path.glob("snapshots/*-steady.h5"))
 
-    train(tmp_path, Adapted(validation=0), [lose], stop={"max_updates": 8})
+    train(tmp_path, Adapted(validation=0), [spoil], stop={"max_updates": 6})
     assert ds.load(tmp_path, Adapted())
     (shared,) = tmp_path.glob("snapshots/*-steady.h5")
-    shared.unlink()
-    with pytest.raises(ds.RunError, match=f"{shared} is missing"):
-        train(tmp_path, Adapted(validation=0), stop={"max_updates": 9})
+    damage(shared)
+    with pytest.raises(ds.RunError, match=f"{shared} is (missing|damaged)"):
+        train(tmp_path, Adapted(validation=0), stop={"max_updates": 7})
+
+
+@pytest.mark.parametrize("count", [2000, 2001])
+def test_h5py_finds_all_of_a_model_or_none_of_it(tmp_path, count):
+    sizes = [20_000, *[1] * (count - 1)]
+    arrays = {f"model/{at}": Array(np.ones(size), "float64") for at, size in enumerate(sizes)}
+    write(Folder(str(tmp_path)), "only", arrays)
+    with h5py.File(tmp_path / "only.h5") as file:
+        assert len(file.get("model", ())) == (count if count <= 2000 else 0)
+        assert file["assets"][()].tobytes() == b"{}"
 
 
 @pytest.mark.slow
@@ -174,7 +189,9 @@ def test_pieces_from_several_ranks_are_read_as_one_tensor(tmp_path):
 
 def test_many_small_tensors_come_back_and_equal_ones_stay_apart(tmp_path):
     folder = Folder(str(tmp_path))
-    arrays = {f"model/{at}": Array(np.full(at % 3, at % 5, np.int16), "int16") for at in range(600)}
+    arrays = {
+        f"model/{at}": Array(np.full(at % 3, at % 5, np.int16), "int16") for at in range(2100)
+    }
     arrays["model/tied"] = arrays["model/2"]
     back = read(folder, write(folder, "first", arrays))
     assert {name: array.data.tolist() for name, array in back.items()} == {

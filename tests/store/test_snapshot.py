@@ -8,7 +8,7 @@ import torch
 
 import distsess as ds
 from distsess.control.timeline import Progress
-from distsess.engine.memory import Block
+from distsess.engine.memory import Reserve
 from distsess.engine.weights import captured, unpacked
 from distsess.store import manifest
 from distsess.store.record import read_run
@@ -24,6 +24,8 @@ def test_any_state_comes_back_exactly(tmp_path):
         "a": tied,
         "tied": tied,
         "odd/name": torch.randn(3, 2).T.to(torch.bfloat16),
+        "mirrored": [z := torch.tensor([1 + 2j]), z.conj()],
+        "alike": {1: torch.ones(1), "1": torch.zeros(1), "": torch.ones(2), ".": torch.ones(3)},
         "scalar": torch.tensor(True),
         "empty": torch.zeros(0, 4),
         "eight": torch.ones(2).to(torch.float8_e4m3fn),
@@ -39,10 +41,10 @@ def test_any_state_comes_back_exactly(tmp_path):
 
 
 def test_a_copy_takes_the_memory_of_the_last_only_once_nothing_shares_that():
-    block = Block()
+    reserve = Reserve()
 
     def copy_of(value):
-        weights = captured("model", torch.full((4, 5), value), lambda _, size: block.lend(size))
+        weights = captured("model", torch.full((4, 5), value), lambda _, size: reserve.lend(size))
         return unpacked(weights, "model")
 
     first = copy_of(1.0)

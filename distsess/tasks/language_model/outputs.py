@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from distsess.engine.memory import Block
+from distsess.engine.memory import Reserve
 
 # Without gradients, logits are made this many at a time: about a CPU's last cache.
 _LOGITS_AT_ONCE = {"cpu": 2**22, "gpu": 2**27}
@@ -21,7 +21,7 @@ class Workspace(threading.local):
     """One large CPU matrix, reused from step to step."""
 
     def __init__(self) -> None:
-        self._block = Block(headroom=0.25)  # batches differ in their number of targets
+        self._block = Reserve(headroom=0.25)  # batches differ in their number of targets
 
     def matrix(self, rows: int, columns: int, like: Tensor) -> Tensor:
         """Uninitialised. Each row starts on a cache line, where MKL fills it 1.4 times as fast."""
