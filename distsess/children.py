@@ -5,6 +5,7 @@ Ctrl-C: the parent decides when it ends. Messages go through a socket pair, apar
 The end of that link tells either side that the other is gone, however it died.
 """
 
+import ctypes
 import gc
 import logging
 import multiprocessing
@@ -29,6 +30,7 @@ from weakref import WeakSet
 import psutil
 
 _SECONDS_TO_EXIT = 5.0
+_PR_SET_PDEATHSIG = 1
 
 
 class GoneError(Exception):
@@ -179,6 +181,9 @@ class Parent:
             signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=self._listen, name="distsess-parent", daemon=True).start()
 
+    def fileno(self) -> int:
+        return self._link.fileno()
+
     def send(self, message: Any) -> None:
         self.pass_on(pickle.dumps(message))
 
@@ -205,6 +210,14 @@ class Parent:
             os._exit(1)  # an orphan would race with the next start
 
 
+def die_with(parent: int) -> None:
+    """The kernel does it, so it works in stuck native code too. Elsewhere a link's end must do."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+
+
 def _live_preloaded(
     main: Callable[[Parent], None], link: Connection, environment: dict[str, str]
 ) -> None:
@@ -218,6 +231,7 @@ def _live_forked(main: Callable[[Parent], None], link: Connection, scratch: Path
         os.setsid()
         gc.freeze()  # collecting would copy the parent's pages, and finalise its objects
         # The inherited streams and handlers lead to the parent's console, through its locks.
+        _inherited = sys.stdout, sys.stderr  # held, since freeing one would flush it
         sys.stdout = sys.stderr = nowhere = Path(os.devnull).open("w")  # noqa: SIM115
         for stream in (1, 2):
             os.dup2(nowhere.fileno(), stream)

@@ -10,12 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from distsess.config.keys import Config
 from distsess.control.events import Event, Trained
-from distsess.engine.devices import local_device
-from distsess.engine.rehearsal import Findings, rehearse_task
+from distsess.engine.rehearsal import PATIENT_SECONDS, Findings, rehearse_task
 from distsess.launch.processes import Processes, WorkerDiedError
 from distsess.planning.prepare import prepare
 from distsess.session import run
@@ -80,23 +77,19 @@ def verify(config: Config, announce: Callable[[str], None]) -> Verification:
             else:
                 resize = loose
 
-    checks, warnings = [resume, resize], findings.warnings
+    checks = [resume, resize]
     if findings.cut and not micro_size:  # so the number of workers sets the cut
         checks.append(Check("cut", "a batch whole, against halved", False, None, findings.cut))
     if kept := findings.kept_outputs:
         checks.append(Check("outputs", "summarize, on the same sums twice", False, None, kept))
-    if findings.obstacle:
-        warnings.append(f"The rehearsal on a copy of the task was cut short: {findings.obstacle}")
-    return Verification(all(check.matched for check in checks), checks, warnings)
+    return Verification(all(check.matched for check in checks), checks, findings.full_account)
 
 
 def _rehearsed(config: Config) -> tuple[Findings, Config]:
     """With the configuration as the task's defaults and planning complete it."""
     with Console(quiet=True):
         job = prepare(config, None, (), fresh=False).job
-        device = local_device(config.cluster.device)
-        findings = rehearse_task(job.plan, job.task, job.datasets, device)
-    torch.cuda.empty_cache()  # the workers need the room
+        findings = rehearse_task(job.plan, job.task, job.datasets, PATIENT_SECONDS)
     return findings, job.plan.config
 
 

@@ -1,13 +1,16 @@
-"""Tries a copy of a task on a few samples, for habits that are right only on one worker."""
+"""Tries a task on a few samples, for habits that are right only on one worker.
 
-import gc
+It does so in a forked child, since nothing less is a copy of all that a task's code can reach.
+"""
+
 import logging
 import math
-import traceback
-import weakref
+import os
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,22 +18,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
+from distsess.children import Child, GoneError, Parent, die_with
 from distsess.control.commands import whole_pass
 from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.sums import Sum, Sums, added
 from distsess.control.timeline import Progress
-from distsess.engine.buffers import KeptBuffers
 from distsess.engine.datasets import source_of
+from distsess.engine.isolation import isolate
 from distsess.engine.measurer import Measurer, on_host, whole_batch
 from distsess.engine.task import Dataset, Task
-from distsess.engine.understudy import understudy
 from distsess.errors import one_line
 from distsess.feed.cut import Dealer, DealtBatch
-from distsess.feed.seeding import borrowed_generators, seed_generators
+from distsess.feed.seeding import seed_generators
 from distsess.feed.source import Source
 
+BRIEF_SECONDS, PATIENT_SECONDS = 3.0, 30.0
+_TICK_SECONDS = 0.05
+_PARAMETERS_A_SECOND = 20_000_000  # about what one thread can initialise and then try
 _MOST_SAMPLES = 8
 _ROUNDS = 8  # noise alone agrees with itself so well about once in 100,000 tries
 _RANDOM_LAYERS = (_DropoutNd, nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
@@ -52,8 +61,14 @@ class Findings:
     def warnings(self) -> list[str]:
         return [text for text in (self.batch_norm, self.cut, self.kept_outputs) if text]
 
-    def warn(self) -> None:
-        for text in self.warnings:
+    @property
+    def full_account(self) -> list[str]:
+        """The warnings and any obstacle, for one who asked for a check."""
+        cut_short = f"The rehearsal on a copy of the task was cut short: {self.obstacle}"
+        return self.warnings + ([cut_short] if self.obstacle else [])
+
+    def warn(self, in_full: bool = False) -> None:
+        for text in self.full_account if in_full else self.warnings:
             logging.getLogger("distsess").warning("%s", text)
 
 
@@ -61,7 +76,7 @@ def rehearse_task(
     plan: Plan,
     task: Task,
     datasets: Mapping[str, Dataset],
-    device: torch.device,
+    seconds: float,
     interruption: Callable[[], str | None] = lambda: None,
 ) -> Findings:
     """Call it before the run's own model is built, so that the two never need room together.
@@ -70,27 +85,85 @@ def rehearse_task(
     """
     if plan.config.cluster.sharding:
         return Findings(obstacle="a sharded model may not fit one process")
-    findings, models = Findings(), weakref.WeakSet[nn.Module]()
-
-    def give_way(*_: Any) -> None:
-        if reason := interruption():
-            raise InterruptedError(reason)
-
-    def on_a_copy() -> None:
-        with borrowed_generators(), understudy(task, datasets) as copies:
-            rehearsal = _Rehearsal(plan, *copies, device, findings)
-            models.add(rehearsal.measurer.model)
-            rehearsal.measurer.register_forward_pre_hook(give_way)
-            rehearsal.run()
-
+    if sys.platform != "linux":
+        return Findings(obstacle="it needs Linux, to fork safely")
+    findings, deadline = Findings(), time.monotonic() + seconds
+    main = partial(_in_child, plan, task, datasets, seconds, os.getpid())
     try:
-        on_a_copy()
-    except Exception as error:
+        with closing(Child.fork(main)) as child:
+            while not (obstacle := interruption()):
+                try:
+                    findings, is_last = child.receive(_TICK_SECONDS)
+                except TimeoutError:
+                    is_last = False
+                if is_last:
+                    return findings
+                if time.monotonic() > deadline:
+                    return replace(findings, obstacle=f"it took over {seconds:g} seconds")
+    except (GoneError, OSError) as error:
+        obstacle = str(error)
+    return replace(findings, obstacle=obstacle)
+
+
+def _in_child(
+    plan: Plan,
+    task: Task,
+    datasets: Mapping[str, Dataset],
+    seconds: float,
+    trainer: int,
+    parent: Parent,
+) -> None:
+    """Sends the findings as they grow, since it may be killed at any moment."""
+    findings = Findings()
+    try:
+        die_with(trainer)
+        isolate(parent.fileno())
+        _keep_torch_simple()
+        _limit_parameters(int(seconds * _PARAMETERS_A_SECOND))
+        _Rehearsal(plan, task, datasets, findings, lambda: parent.send((findings, False))).run()
+    except BaseException as error:
         findings.obstacle = one_line(error)
-        traceback.clear_frames(error.__traceback__)
-    if models:  # it is in a cycle. Collecting is too slow to do always
-        gc.collect()
-    return findings
+    parent.send((findings, True))
+    parent.await_end()
+
+
+def _keep_torch_simple() -> None:
+    """Neither a pool of threads nor CUDA survives a fork, and compiling is slow."""
+    torch.set_num_threads(1)
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
+    if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled yet, and importing is slow
+        torch.compiler.set_stance("force_eager")
+
+
+def _limit_parameters(most: int) -> None:
+    """Gives up on a large model while it is being built, before it takes the time or the memory."""
+    sizes: dict[tuple[int, str], int] = {}
+    total = 0
+
+    def count(module: nn.Module, name: str, parameter: Tensor) -> None:
+        nonlocal total
+        size = 0 if is_lazy(parameter) else parameter.numel()
+        total += size - sizes.get((id(module), name), 0)
+        sizes[id(module), name] = size
+        if total > most:
+            raise MemoryError(f"the model has over {most:,} parameters")
+
+    register_module_parameter_registration_hook(count)
+
+
+class _Arithmetic(TorchFunctionMode):
+    """Sees narrow floats whatever their cause: `precision`, the weights or the task's autocast."""
+
+    was_narrow = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        for each in result if isinstance(result, tuple) else (result,):
+            if isinstance(each, Tensor) and each.is_floating_point() and each.itemsize < 4:
+                self.was_narrow = True
+        return result
 
 
 class _Rehearsal:
@@ -99,50 +172,45 @@ class _Rehearsal:
         plan: Plan,
         task: Task,
         datasets: Mapping[str, Dataset],
-        device: torch.device,
         findings: Findings,
+        report: Callable[[], None],
     ) -> None:
-        config = plan.config
-        self._plan, self._task, self._datasets, self._findings = plan, task, datasets, findings
-        self.measurer = Measurer(task, config.updated({"compile": False}), plan.seed, device)
+        config, cpu = plan.config, torch.device("cpu")
+        self._plan, self._task, self._datasets = plan, task, datasets
+        self._findings, self._report = findings, report
+        self.measurer = Measurer(task, config.updated({"compile": False}), plan.seed, cpu)
         self._model = self.measurer.model
         size = min(config.batch.schedule[0][1], plan.samples["train"])
         share = config.batch.micro_size or -(-size // config.cluster.fewest)
         fitting = max(share, min(2 * share, 4))  # with no gradient. A half of one has no others
         self._half = min(_MOST_SAMPLES, size, fitting) // 2
-        narrow = any(p.is_floating_point() and p.itemsize < 4 for p in self._model.parameters())
-        rounding = 1e-4 if device.type == "cpu" else 5e-3  # a GPU may use TF32
-        self._tolerance = 3e-2 if narrow or config.precision == "bf16" else rounding
+        for name, layer in self._model.named_modules():
+            if isinstance(layer, _BatchNorm):
+                layer.register_forward_pre_hook(partial(self._calm_batch_norm, name))
 
+    @torch.no_grad()
     def run(self) -> None:
-        # Compiling would be slow, and what it learns of shapes would choose the run's kernels.
-        with (
-            _left_as_found(self.measurer),
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            try:
-                if self._half:
-                    self._look_at_the_cut()
-            finally:
-                if type(self._task).summarize is not Task.summarize:
-                    self._look_for_kept_outputs()
+        try:
+            if self._half:
+                self._look_at_the_cut()
+                self._report()
+        finally:
+            if type(self._task).summarize is not Task.summarize:
+                self._look_for_kept_outputs()
 
     def _look_at_the_cut(self) -> None:
-        if layers := self._train_calmly():
-            self._findings.batch_norm = (
-                f"The loss depends on how a batch is cut: BatchNorm ({layers[0] or 'the model'}) "
-                "sees one micro-batch at a time. Set batch.micro_size to get the same cut at any "
-                "number of workers, or use GroupNorm or LayerNorm, which ignore the cut."
-            )
-        gaps: list[float] = []
+        arithmetic, gaps = _Arithmetic(), list[float]()
         for turn in range(_ROUNDS):
-            whole, halves = self._whole_and_halves(turn)
+            self._train_calmly()
+            with nullcontext() if turn else arithmetic:
+                whole, halves = self._whole_and_halves(turn)
             gaps.append(gap := added(halves)["loss"].mean - whole.mean)
             means = [abs(sums["loss"].mean) for sums in halves if sums["loss"].count]
+            is_narrow = arithmetic.was_narrow or self._plan.config.precision == "bf16"
+            rounding = (3e-2 if is_narrow else 1e-4) * max(means, default=math.inf)
             # Random draws give a gap too, but another each time.
             is_steady = min(map(abs, gaps)) > max(gaps) - min(gaps)
-            if not (is_steady and abs(gap) > self._tolerance * max(means, default=math.inf)):
+            if not (is_steady and abs(gap) > rounding):
                 return
         self._findings.cut = (
             f"The loss depends on how a batch is cut: {2 * self._half} samples give "
@@ -152,16 +220,25 @@ class _Rehearsal:
             "total and not a mean, and that padding is masked."
         )
 
-    def _train_calmly(self) -> list[str]:
-        """Training mode, but for layers known to draw or to depend on the cut. Names the latter."""
+    def _train_calmly(self) -> None:
+        """Training mode, but for layers that are known to draw."""
         self.measurer.eval()  # so that it asks for no gradient
         self._model.train()
-        layers = dict(self._model.named_modules())
-        normalising = [n for n, m in layers.items() if isinstance(m, _BatchNorm) and m.training]
-        for layer in layers.values():
-            if isinstance(layer, (_BatchNorm, *_RANDOM_LAYERS)):
+        for layer in self._model.modules():
+            if isinstance(layer, _RANDOM_LAYERS):
                 layer.training = False
-        return normalising
+
+    def _calm_batch_norm(self, name: str, layer: nn.Module, inputs: Any) -> None:
+        """Its mode counts as it is called, since `measure` may have set it."""
+        cut_is_fixed = self._plan.config.batch.micro_size
+        if layer.training and not cut_is_fixed and not self._findings.batch_norm:
+            self._findings.batch_norm = (
+                f"The loss depends on how a batch is cut: BatchNorm ({name or 'the model'}) "
+                "sees one micro-batch at a time. Set batch.micro_size to get the same cut at any "
+                "number of workers, or use GroupNorm or LayerNorm, which ignore the cut."
+            )
+            self._report()
+        layer.training = False  # or it would hide any other cause
 
     def _whole_and_halves(self, turn: int) -> tuple[Sum, list[Sums]]:
         """`turn` chooses the random draws. The samples are always the same."""
@@ -171,6 +248,7 @@ class _Rehearsal:
 
         def record(batch: DealtBatch, tensor: Tensor) -> Tensor:
             self._findings.gathers = True
+            self._report()
             gathered.append(tensor)
             return tensor
 
@@ -224,21 +302,7 @@ class _Rehearsal:
             return {None: repr(error)}
 
     def _source(self, split: str, turn: int, training: bool) -> Source:
-        """It never calls `set_epoch`, which may shuffle data that the copy shares with the run."""
+        """It never calls `set_epoch`, which may be slow, or rewrite files that the run reads."""
         plan = self._plan
         order = Order(plan.samples[split], plan.seed if plan.config.batch.shuffle else None)
         return source_of(self._task, self._datasets[split], order, plan.seed + turn, training)
-
-
-@contextmanager
-def _left_as_found(measurer: Measurer) -> Iterator[None]:
-    """For a `model()` that hands out one global object, which no copy of the task holds."""
-    buffers = KeptBuffers(measurer.stored_buffers)
-    buffers.keep()
-    flags = [(parameter, parameter.requires_grad) for parameter in measurer.parameters()]
-    try:
-        yield
-    finally:
-        buffers.put_back()
-        for parameter, flag in flags:
-            parameter.requires_grad_(flag)

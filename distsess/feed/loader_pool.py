@@ -5,7 +5,6 @@ the trainer is doing, and its processes share one pipe, where half a message blo
 ever. Here each has a pipe of its own, and a death is only the end of that pipe.
 """
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -25,10 +24,11 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from distsess.children import die_with
+
 _AHEAD = 2
 """Items asked of each process before they are needed."""
 _PARTING_SECONDS = 1.0
-_PR_SET_PDEATHSIG = 1
 
 
 class LoaderDiedError(Exception):
@@ -106,7 +106,7 @@ def _serve(
     # A signal to every process must not kill the loaders before the trainer has saved.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
-    _die_with(trainer)
+    die_with(trainer)
     for other in others:
         other.close()
     torch.set_num_threads(1)
@@ -120,11 +120,3 @@ def _serve(
                 link.send(source[key])
             except Exception:
                 link.send(ExceptionWrapper(where=f"in loader process {number}"))
-
-
-def _die_with(trainer: int) -> None:
-    """The kernel does it, so it works in a stuck read too. Elsewhere the pipe's end must do."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() != trainer:
-            os._exit(1)

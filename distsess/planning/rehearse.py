@@ -16,7 +16,7 @@ from distsess.control.state import State
 from distsess.control.timeline import Progress
 from distsess.engine.devices import local_device
 from distsess.engine.group import Group
-from distsess.engine.rehearsal import rehearse_task
+from distsess.engine.rehearsal import PATIENT_SECONDS, rehearse_task
 from distsess.engine.replica import Replica
 from distsess.errors import RunError
 from distsess.launch.choice import launcher_for
@@ -76,7 +76,7 @@ def _try_one_update(job: Job) -> int:
     small["validation"] = {"batch_size": share}
     plan = replace(job.plan, config=config.updated(small))
     device = local_device("cpu" if config.cluster.address else config.cluster.device)
-    rehearse_task(job.plan, job.task, job.datasets, device).warn()
+    rehearse_task(job.plan, job.task, job.datasets, PATIENT_SECONDS).warn(in_full=True)
     replica = Replica(plan, job.task, job.datasets, Group(), device, job.hooks)
     if replica.train(Train(Progress(), 1, 1.0, share)).halted:
         _try_to_skip(job.plan, replica, share)

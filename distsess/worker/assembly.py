@@ -16,7 +16,7 @@ from distsess.control.plan import Plan
 from distsess.engine.datasets import open_datasets
 from distsess.engine.devices import torch_settings
 from distsess.engine.group import Group, LostPeerError, naming_lost_peers
-from distsess.engine.rehearsal import rehearse_task
+from distsess.engine.rehearsal import BRIEF_SECONDS, rehearse_task
 from distsess.engine.replica import Replica
 from distsess.engine.task import Dataset
 from distsess.errors import InputError, one_line, suggestion
@@ -54,7 +54,7 @@ def work(
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
         if rank == 0 and not job.rehearsed and not list_commits(folder)[0].commit:
             # With no group yet, a collective of the task's own cannot leave this rank waiting.
-            rehearse_task(job.plan, job.task, datasets, device, host.interruption).warn()
+            rehearse_task(job.plan, job.task, datasets, BRIEF_SECONDS, host.interruption).warn()
         with closing(Replica(job.plan, job.task, datasets, join(), device, job.hooks)) as replica:
             vault = Vault(replica, folder, config.origin)
             if rank == 0:

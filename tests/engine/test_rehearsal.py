@@ -1,15 +1,22 @@
 """The rehearsal names what is right only on one worker, and leaves no trace in the run."""
 
-import itertools
+import atexit
+import ctypes
+import functools
+import multiprocessing
+import os
 import random
 import signal
+import socket
+import sys
 import threading
-import tracemalloc
-import weakref
+import time
 from collections import Counter
+from contextlib import suppress
 from typing import ClassVar
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -17,12 +24,12 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import distsess as ds
-from distsess.engine.rehearsal import rehearse_task
-from distsess.engine.understudy import understudy
-from distsess.feed.seeding import generator_states
+from distsess.children import Child
+from distsess.engine.rehearsal import PATIENT_SECONDS, Findings, rehearse_task
 from distsess.planning.prepare import prepare
 from distsess.planning.rehearse import rehearse
 from distsess.verify import verify
+from distsess.worker import assembly
 from tests.engine import kinds
 from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go
 from tests.support.toy import Toy, settings, train
@@ -126,9 +133,47 @@ class GivesRows(Sound):
         }
 
 
-def found(tmp_path, task, **changes):
+def found(tmp_path, task, seconds=PATIENT_SECONDS, **changes):
     job = prepare(settings(tmp_path, **BRIEF | changes), task, (), fresh=False).job
-    return rehearse_task(job.plan, job.task, job.datasets, torch.device("cpu"))
+    return rehearse_task(job.plan, job.task, job.datasets, seconds)
+
+
+class Doing(Sound):
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def model(self):
+        self.action()
+        return super().model()
+
+
+class FrozenInMeasure(Sound):
+    def measure(self, model, batch):
+        model[1].eval()
+        return super().measure(model, batch)
+
+
+class OwnAutocast(Sound):
+    def measure(self, model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            errors = model(batch[1]) - batch[1].bfloat16()
+        return {"loss": ds.Sum(errors.square().sum(), len(errors))}
+
+
+class NarrowMean(MeanForTotal, OwnAutocast):
+    pass
+
+
+class Closing(TensorDataset):
+    def __del__(self):
+        self.tensors = None
+
+
+class Uncopyable(Negatives):
+    def dataset(self, split):
+        self.lock = threading.Lock()
+        return Closing(*super().dataset(split).tensors)
 
 
 def normalised():
@@ -142,6 +187,10 @@ CASES = {
     "draws in collate": (Masked(), None),
     "BatchNorm": (Sound(normalised), "batch_norm"),
     "its remedy": (Sound(lambda: nn.GroupNorm(2, 8)), None),
+    "BatchNorm that measure freezes": (FrozenInMeasure(normalised), None),
+    "its own autocast": (OwnAutocast(), None),
+    "a mean under its own autocast": (NarrowMean(), "cut"),
+    "a lock, and data with __del__": (Uncopyable(), "cut"),
     "negatives": (Negatives(), "cut"),
     "negatives and dropout": (Negatives(nn.Dropout), "cut"),
     "negatives and noise": (Negatives(Noise), "cut"),
@@ -168,11 +217,16 @@ def test_a_small_micro_batch_is_still_cut(tmp_path):
     assert "4 samples give" in findings.cut
 
 
+def test_batch_norm_is_no_fault_once_the_cut_is_fixed(tmp_path):
+    assert found(tmp_path, Sound(normalised), batch={"size": 8, "micro_size": 4}) == Findings()
+
+
 def test_rounding_is_no_fault(tmp_path):
     findings = found(tmp_path, Toy(), precision="bf16")
     assert (findings.warnings, findings.obstacle) == ([], None)
 
 
+@pytest.mark.slow
 def test_only_the_first_start_and_a_dry_run_warn(tmp_path, capsys):
     for updates in (1, 2):
         train(tmp_path / "run", Negatives(), **BRIEF | {"stop": {"max_updates": updates}})
@@ -181,17 +235,17 @@ def test_only_the_first_start_and_a_dry_run_warn(tmp_path, capsys):
     assert "ds.Rows" in capsys.readouterr().err
 
 
-def test_a_stop_does_not_wait_for_it(tmp_path):
-    class Stopped(Negatives):
-        def measure(self, model, batch):
-            with (tmp_path / "calls").open("a") as calls:
-                calls.write("x")
-            signal.raise_signal(signal.SIGTERM)
-            return super().measure(model, batch)
+def test_a_stop_does_not_wait_for_it(tmp_path, monkeypatch):
+    def stop_and_hang():
+        if os.getpid() != trainer:
+            os.kill(trainer, signal.SIGTERM)
+            time.sleep(60)
 
-    result = train(tmp_path / "run", Stopped(), **BRIEF)
+    trainer, began = os.getpid(), time.monotonic()
+    monkeypatch.setattr(assembly, "BRIEF_SECONDS", 60)
+    result = train(tmp_path / "run", Doing(stop_and_hang), **BRIEF)
     assert (result.state, result.spent.updates) == ("interrupted", 0)
-    assert (tmp_path / "calls").read_text() == "x"
+    assert time.monotonic() - began < 30
 
 
 CALLS, DRAWS = 0, {}
@@ -244,57 +298,156 @@ def test_the_run_is_as_if_there_had_been_none(tmp_path):
     assert_trained_as_by_a_plain_loop(tmp_path, Stateful)
 
 
-def test_generators_and_a_global_model_are_left_as_found(tmp_path):
-    class Counting(nn.Linear):
+def cached_backbone():
+    backbone = functools.cache(lambda: nn.Linear(3, 8))
+    return lambda: nn.Sequential(backbone(), nn.Linear(8, 3))
+
+
+def head_added_to_a_global():
+    base = nn.Sequential(nn.Linear(3, 3))
+    return lambda: base.append(nn.Linear(3, 3))
+
+
+def global_with_a_counter():
+    class WarmingUp(nn.Linear):
+        steps = 0
+
         def forward(self, x):
-            self.calls += 1
-            return super().forward(x)
+            self.steps += 1
+            return super().forward(x) * self.steps / 20
 
-    class Task(Sound):
-        def model(self):
-            return model
-
-    model = Counting(3, 3)
-    model.register_buffer("calls", torch.tensor(0))
-    job = prepare(settings(tmp_path, **BRIEF), Task(), (), fresh=False).job
-    before = generator_states()
-    assert rehearse_task(job.plan, job.task, job.datasets, torch.device("cpu")).obstacle is None
-    assert generator_states() == before and model.calls == 0
+    model = WarmingUp(3, 3)
+    return lambda: model
 
 
-@pytest.mark.parametrize("held", [threading.Lock, lambda: torch.empty(2**23)])
-def test_a_task_that_cannot_be_copied_trains(tmp_path, held, capsys):
-    task = Negatives()
-    task.held = held()
-    assert found(tmp_path, task).obstacle
-    assert train(tmp_path, task, **BRIEF).state == "finished"
-    assert "warning" not in capsys.readouterr().err
+def weight_norm_on_a_global():
+    model = nn.Linear(3, 3)
+    return lambda: nn.utils.weight_norm(model)
 
 
-def test_samples_are_shared_and_not_copied():
+def with_model(maker):
     task = Sound()
-    task.table = np.zeros((2**20, 8))
-    datasets = {"train": torch.utils.data.Subset(task.table[1:], range(9))}
-    tracemalloc.start()
-    with understudy(task, datasets) as (copy, _):
-        peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert copy is not task and peak < task.table.nbytes / 100
+    task.model = maker()
+    return task
 
 
-@pytest.mark.parametrize("in_a_cycle", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_its_model_is_freed_before_the_runs_is_built(tmp_path, in_a_cycle):
-    class Task(Keeps):
-        def model(self):
-            assert not alive
-            self.net = super().model()
-            self.net.owner = self if in_a_cycle else None
-            alive[next(builds)] = self.net[0].weight
-            return self.net
+class Popping(Sound):
+    def dataset(self, split):
+        return [{"x": x} for x in torch.randn(24, 3)] if split == "train" else None
 
-    alive, builds = weakref.WeakValueDictionary(), itertools.count()
-    train(tmp_path, Task(), **BRIEF)
-    assert next(builds) == 2
+    def collate(self, samples):
+        return None, torch.stack([sample.pop("x") for sample in samples])
+
+
+MAKERS = (cached_backbone, head_added_to_a_global, global_with_a_counter, weight_norm_on_a_global)
+TOUCHY = {maker.__name__: functools.partial(with_model, maker) for maker in MAKERS}
+TOUCHY["collate_that_pops"] = Popping
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("case", TOUCHY)
+def test_the_bits_are_those_of_a_run_with_none(tmp_path, monkeypatch, case):
+    def bits(name):
+        torch.manual_seed(0)
+        return train(tmp_path / name, TOUCHY[case](), **BRIEF).weights_sha256
+
+    rehearsed = bits("rehearsed")
+    monkeypatch.setattr(assembly, "rehearse_task", lambda *_: Findings())
+    assert rehearsed == bits("plain")
+
+
+def test_open_files_and_connections_are_left_as_found(tmp_path, capfd):
+    def use_them():
+        assert data.read(20_000) == contents[1:20_001]
+        print("again", file=log, flush=True)
+        print("again", file=sys.__stderr__, flush=True)
+        os.write(ours.fileno(), b"again")
+        os.read(ours.fileno(), 5)
+
+    (tmp_path / "data").write_bytes(contents := random.Random(0).randbytes(50_000))
+    ours, theirs = socket.socketpair()
+    with (tmp_path / "data").open("rb") as data, (tmp_path / "log").open("w") as log, ours, theirs:
+        data.read(1)
+        log.write("buffered")
+        theirs.send(b"reply")
+        atexit.register(handler := (tmp_path / "exited").touch)
+        findings = found(tmp_path / "run", Doing(use_them))
+        atexit.unregister(handler)
+        assert findings == Findings() and data.read() == contents[1:]
+        ours.send(b"first")
+        assert (ours.recv(9, socket.MSG_DONTWAIT), theirs.recv(99)) == (b"reply", b"first")
+    assert (tmp_path / "log").read_text() == "buffered" and not (tmp_path / "exited").exists()
+    assert "again" not in capfd.readouterr().err
+
+
+def test_shared_memory_is_left_as_found(tmp_path):
+    def use_them():
+        assert lock.acquire(block=False) and counter.add_(1) == 8 and not large[0]
+
+    lock, counter = multiprocessing.Lock(), torch.tensor(7).share_memory_()
+    large = np.memmap(tmp_path / "large", np.uint8, "w+", shape=2**26)
+    assert found(tmp_path, Doing(use_them)) == Findings()
+    assert lock.acquire(block=False) and counter == 7
+    assert "signal" in found(tmp_path, Doing(lambda: large.fill(1))).obstacle
+    assert not large[0]
+
+
+def hang_in_native_code():
+    ctypes.PyDLL(None).sleep(60)  # which keeps Python's lock
+
+
+@pytest.mark.parametrize(
+    ("action", "seconds", "obstacle"),
+    [
+        (os.abort, 30, "signal 6"),
+        (sys.exit, 30, "SystemExit"),
+        (hang_in_native_code, 0.1, "over 0.1 seconds"),
+        (lambda: nn.Linear(10**5, 10**4, device="meta"), 30, "over 600,000,000 parameters"),
+    ],
+)
+def test_a_mishap_is_only_an_obstacle(tmp_path, action, seconds, obstacle):
+    before = set(psutil.Process().children())
+    assert obstacle in found(tmp_path, Doing(action), seconds).obstacle
+    assert set(psutil.Process().children()) <= before
+
+
+class NeedsItsThread(Sound):
+    def dataset(self, split):
+        self.opened_in = os.getpid()
+        return super().dataset(split)
+
+    def model(self):
+        assert os.getpid() == self.opened_in, "no thread here"
+        return super().model()
+
+
+@pytest.mark.slow
+def test_an_obstacle_is_told_by_a_dry_run_and_stops_no_run(tmp_path, capsys):
+    assert train(tmp_path / "run", NeedsItsThread(), **BRIEF).state == "finished"
+    assert "warning" not in capsys.readouterr().err
+    rehearse(settings(tmp_path / "dry", task=f"{__name__}:NeedsItsThread"), fresh=False)
+    assert "no thread here" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_it_does_not_outlive_a_killed_trainer(tmp_path):
+    def hang():
+        (tmp_path / "writing").write_text(str(os.getpid()))
+        (tmp_path / "writing").rename(tmp_path / "pid")
+        hang_in_native_code()
+
+    trainer = Child.fork(lambda parent: found(tmp_path / "run", Doing(hang)))
+    deadline = time.monotonic() + 20
+    while not (tmp_path / "pid").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    copy = psutil.Process(int((tmp_path / "pid").read_text()))
+    os.kill(trainer.pid, signal.SIGKILL)
+    trainer.close()
+    with suppress(psutil.NoSuchProcess):
+        while copy.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 class ThriceWrong(Keeps, Negatives):
