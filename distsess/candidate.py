@@ -1,11 +1,11 @@
 """A run's result, opened for use."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,20 +17,25 @@ from distsess.control.plan import Plan
 from distsess.control.result import Result
 from distsess.control.sums import Sum
 from distsess.control.timeline import Progress
+from distsess.control.weights import Weights
 from distsess.engine.across import SeveralMicroBatchesError
 from distsess.engine.datasets import checked_dataset, open_datasets, source_of
 from distsess.engine.devices import local_device
 from distsess.engine.measurer import Measurer, whole_batch
+from distsess.engine.outline import stand_in_model
+from distsess.engine.streaming import outlined, stream_into
 from distsess.engine.task import Dataset, Task
-from distsess.engine.weights import load_model
+from distsess.engine.weights import misfits
 from distsess.errors import InputError
 from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.seeding import borrowed_generators
 from distsess.redaction import HIDDEN, is_secret
-from distsess.store.record import read_candidate
+from distsess.store.record import RunRecord, with_candidate
 from distsess.store.snapshot import Snapshot
 from distsess.tasks.protocols import ReadsForPrediction
 from distsess.tasks.registry import BUILT_IN, build_task
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,34 @@ class LoadedRun:
         return map(dealer.__getitem__, timeline.batches(Progress(), size))
 
 
+@dataclass(frozen=True)
+class StoredRun:
+    """A candidate whose model is not built, and whose tensors are not read."""
+
+    task: Task
+    config: Config
+    progress: Progress
+    weights: Weights
+    result: Result | None = None
+
+    def load(self, device: str = "auto") -> LoadedRun:
+        measurer = Measurer(self.task, self.config, self.task.seed, local_device(device)).eval()
+        stream_into(measurer.model, self.weights)
+        return LoadedRun(self.task, self.config, self.progress, measurer, self.result)
+
+    def with_stand_ins(self) -> LoadedRun:
+        """Its outputs are of the right kinds, and mean nothing."""
+        seed, cpu = self.task.seed, torch.device("cpu")
+        measurer = Measurer(self.task, self.config, seed, cpu, build=stand_in_model).eval()
+        self.check_fit(measurer.model)
+        return LoadedRun(self.task, self.config, self.progress, measurer, self.result)
+
+    def check_fit(self, model: torch.nn.Module) -> None:
+        if found := misfits(model, outlined(self.weights)):
+            listed = "".join(f"\n  {name}: {why}" for name, why in found.items())
+            raise InputError(f"the task's model does not fit the stored weights:{listed}")
+
+
 def load(run: str | Path, task: Task | str | None = None) -> torch.nn.Module:
     """The candidate of the run in folder `run`, on the CPU and in evaluation mode.
 
@@ -111,25 +144,25 @@ def load(run: str | Path, task: Task | str | None = None) -> torch.nn.Module:
 
 
 def open_candidate(run: str, task: Task | str | None = None, device: str = "auto") -> LoadedRun:
-    record, snapshot = read_candidate(run)
-    loaded = open_snapshot(snapshot, task, device, record.config)
-    loaded.result = record.result
-    return loaded
+    return with_stored_run(run, task, lambda stored: stored.load(device))
 
 
-def open_snapshot(
-    snapshot: Snapshot,
-    task: Task | str | None = None,
-    device: str = "auto",
-    newer_config: dict[str, Any] | None = None,
-) -> LoadedRun:
-    """`newer_config` knows where the data lay at the last start, which the snapshot may not."""
-    config = Config(**(newer_config or snapshot.config)).updated({"compile": False})
+def with_stored_run(run: str, task: Task | str | None, use: Callable[[StoredRun], T]) -> T:
+    """`use` may be called again: a live run can replace its candidate while that is being read."""
+
+    def opened(record: RunRecord, snapshot: Snapshot) -> T:
+        # The record knows where the data lay at the last start, which the snapshot may not.
+        stored = open_snapshot(replace(snapshot, config=record.config), task)
+        return use(replace(stored, result=record.result))
+
+    return with_candidate(run, opened)
+
+
+def open_snapshot(snapshot: Snapshot, task: Task | str | None = None) -> StoredRun:
+    config = Config(**snapshot.config).updated({"compile": False})
     task = task if isinstance(task, Task) else _recorded_task(config.task, task)
     task.seed, task.assets = Plan(config, {}).seed, snapshot.assets
-    measurer = Measurer(task, config, task.seed, local_device(device)).eval()
-    load_model(measurer.model, snapshot.weights)
-    return LoadedRun(task, config, snapshot.progress, measurer)
+    return StoredRun(task, config, snapshot.progress, snapshot.weights)
 
 
 def _recorded_task(recorded: Named | None, name: str | None) -> Task:

@@ -87,6 +87,12 @@ def empty_arrays(
     ]
 
 
+def hollow_array(shape: tuple[int, ...], dtype: str) -> Array:
+    """Zeros that take no memory."""
+    zero = np.zeros(1, _held_as(dtype))
+    return Array(np.ndarray(shape, zero.dtype, zero, strides=[0] * len(shape)), dtype)
+
+
 @cache
 def _held_as(dtype: str) -> np.dtype[Any]:
     """A type that NumPy lacks is held as unsigned integers of its width."""

@@ -52,7 +52,7 @@ def new_model(task: Task, seed: int, device: torch.device) -> torch.nn.Module:
     return model
 
 
-def place(module: torch.nn.Module, config: Config, device: torch.device) -> torch.nn.Module:
+def place(module: torch.nn.Module, config: Config, device: torch.device | None) -> torch.nn.Module:
     dtype = _CASTS.get(config.precision or "")
     if dtype and any(t.is_complex() for t in (*module.parameters(), *module.buffers())):
         return module.to(device)._apply(partial(_cast, dtype))  # type: ignore[no-any-return]

@@ -7,13 +7,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from distsess.candidate import LoadedRun, open_candidate
+from distsess.candidate import LoadedRun, StoredRun, with_stored_run
+from distsess.control.weights import Weights
+from distsess.engine.outline import NoOutlineError
 from distsess.engine.task import Task
-from distsess.engine.weights import captured
 from distsess.errors import InputError
 from distsess.export import program_loader, pyfunc
 from distsess.export.program import Tensors, common_shapes, write_program
 from distsess.redaction import redact_tree
+from distsess.store.reader import outline_of
 from distsess.store.snapshot import Snapshot, write_snapshot
 from distsess.tasks.protocols import Columns, ServesColumns
 from distsess.tasks.registry import describe_built_in
@@ -34,20 +36,42 @@ class _Draft:
 
 def draft_attachment(run_dir: str, task: Task, folder: Path) -> None:
     """What a finished run adds to its MLflow artifacts."""
+
+    def draft(stored: StoredRun) -> None:
+        draft_mlflow_model(stored, folder / "model", has_room=not stored.config.cluster.sharding)
+
     (folder / "model").mkdir()
-    draft_mlflow_model(open_candidate(run_dir, task, device="cpu"), folder / "model")
+    with_stored_run(run_dir, task, draft)
 
 
-def draft_mlflow_model(loaded: LoadedRun, folder: Path) -> None:
+def draft_mlflow_model(stored: StoredRun, folder: Path, has_room: bool = True) -> None:
     """Writes all but MLflow's own files, which `complete_model` makes from the draft."""
-    task = describe_built_in(loaded.task) or _describe_own(loaded)
-    draft = _rebuilt(loaded, task, folder) if task else _traced(loaded, folder)
+
+    def whole(since: object) -> LoadedRun:
+        if not has_room:
+            raise InputError(
+                f"{since}, and no worker of a sharded run holds the whole model. Run "
+                "`distsess export --format mlflow` on a machine that has room for it."
+            )
+        return stored.load("cpu")
+
+    if task := describe_built_in(stored.task) or _describe_own(stored):
+        try:  # it runs only to show the kinds of its outputs
+            loaded = (
+                stored.with_stand_ins() if stored.config.cluster.sharding else stored.load("cpu")
+            )
+        except NoOutlineError as error:
+            loaded = whole(error)
+        _write_weights(stored, task, folder / "model.h5")
+        draft = _rebuilt(loaded)
+    else:
+        draft = _traced(whole(f"{type(stored.task).__name__}.predict must be traced"), folder)
     (folder / MODEL_DRAFT).write_text(json.dumps(asdict(draft)))
 
 
-def _describe_own(loaded: LoadedRun) -> dict[str, Any] | None:
+def _describe_own(stored: StoredRun) -> dict[str, Any] | None:
     """How to build a user's task again, if it asks to serve columns. Inheriting is not asking."""
-    task, kind, named = loaded.task, type(loaded.task), loaded.config.task
+    task, kind, named = stored.task, type(stored.task), stored.config.task
     if not isinstance(task, ServesColumns):
         return None
     if task.serving_dataset.__module__.startswith("distsess."):
@@ -61,12 +85,16 @@ def _describe_own(loaded: LoadedRun) -> dict[str, Any] | None:
     return {**(named.arguments if named else {}), "name": f"{kind.__module__}:{kind.__name__}"}
 
 
-def _rebuilt(loaded: LoadedRun, task: dict[str, Any], folder: Path) -> _Draft:
-    """The task itself, rebuilt from a snapshot that holds no optimiser state."""
-    config = loaded.config.recorded() | {"task": redact_tree(task)}
-    weights = captured("model", loaded.model.state_dict())
-    snapshot = Snapshot(weights, loaded.progress, config, loaded.task.assets)
-    write_snapshot(folder / "model.h5", snapshot)
+def _write_weights(stored: StoredRun, task: dict[str, Any], path: Path) -> None:
+    """A snapshot with no optimiser state, a tensor at a time."""
+    config, arrays = stored.config.recorded() | {"task": redact_tree(task)}, stored.weights.arrays
+    outline = Weights(stored.weights.structure, outline_of(arrays))
+    snapshot = Snapshot(outline, stored.progress, config, stored.task.assets)
+    write_snapshot(path, snapshot, contents=arrays)
+
+
+def _rebuilt(loaded: LoadedRun) -> _Draft:
+    """The task itself, rebuilt from that snapshot."""
     example = cast(ServesColumns, loaded.task).serving_example()
     # By default any: MLflow refuses whole numbers for a "double", and numbers for a "string".
     types = getattr(loaded.task, "serving_types", {})

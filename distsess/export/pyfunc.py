@@ -48,4 +48,4 @@ def _plain(value: Any) -> Any:
 def _load_pyfunc(path: str) -> FrameModel:
     # Naming the task imports it, or its factory: MLflow's loading runs a model's code by design.
     snapshot = read_snapshot(Path(path), parts=("model",))
-    return FrameModel(open_snapshot(snapshot, snapshot.config["task"]["name"]))
+    return FrameModel(open_snapshot(snapshot, snapshot.config["task"]["name"]).load())

@@ -12,7 +12,9 @@ from distsess.config.keys import Config
 from distsess.config.resuming import Keeps, kept_by_amending
 from distsess.control.events import Amended
 from distsess.control.state import Faults
-from distsess.engine.measurer import Measurer
+from distsess.engine.measurer import whole_model
+from distsess.engine.outline import NoOutlineError, outline_model
+from distsess.engine.streaming import outlined
 from distsess.engine.weights import misfits
 from distsess.errors import InputError
 from distsess.store.folder import Folder
@@ -101,10 +103,19 @@ def may_be_mended(manifest: Manifest, folder: Folder) -> bool:
 
 
 def _check_fit(manifest: Manifest, job: Job, folder: Folder) -> None:
-    config = job.plan.config.updated({"compile": False})
-    model = Measurer(job.task, config, job.plan.seed, torch.device("cpu")).model
-    stored = Reader(folder).read(manifest.snapshots["current"], ("model",))
-    found = misfits(model, stored.weights, cast=False)
+    task, config, seed = job.task, job.plan.config, job.plan.seed
+    try:
+        if config.cluster.sharding:  # on a copy, in case the task keeps what it builds
+            model = outline_model(copy.copy(task), config, seed)
+        else:
+            model = whole_model(task, config, seed, torch.device("cpu"))
+    except NoOutlineError as error:
+        logging.getLogger("distsess").warning(
+            "--amend: only the workers will show whether the stored weights fit, since %s", error
+        )
+        return
+    stored = Reader(folder).stream(manifest.snapshots["current"], ("model",))
+    found = misfits(model, outlined(stored.weights), cast=False)
     if found:
         listed = "".join(f"\n  {name}: {why}" for name, why in found.items())
         raise InputError(

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from distsess.config.keys import Config
 from distsess.control.plan import Plan
 from distsess.control.timeline import Progress
 from distsess.engine.hook import Hook
+from distsess.engine.optimizers import build_optimizer, check_sharded, optimizer_config
 from distsess.engine.task import Task
 from distsess.errors import InputError
 
@@ -26,6 +28,19 @@ def check_hooks(hooks: Sequence[object]) -> None:
     for hook in hooks:
         if not isinstance(hook, Hook):
             raise InputError(f"hooks: expected instances of distsess.Hook (got {hook!r})")
+
+
+def check_sharding(config: Config, task: Task) -> None:
+    """The workers check the optimisers that they build. This is what can be known before."""
+    if not config.cluster.sharding:
+        return
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13):
+        raise InputError(
+            f"cluster.sharding: needs torch 2.13 or later, and this is {torch.__version__}"
+        )
+    if type(task).optimizer is Task.optimizer:
+        weight = torch.nn.Parameter(torch.zeros(1, 1))
+        check_sharded([build_optimizer(optimizer_config(config), [weight])], config.reproducible)
 
 
 def check_sizes(plan: Plan) -> None:

@@ -156,6 +156,7 @@ def _plan(task: Task, config: Config, found: _Found) -> tuple[Plan, Mapping[str,
     checks.check_sizes(plan)
     plan = resolve.with_choices(plan, found.begun.config if found.begun else {})
     check_optimizer(plan.config.optimizer)
+    checks.check_sharding(plan.config, task)
     return plan, datasets
 
 

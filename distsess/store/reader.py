@@ -12,7 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from distsess.control.weights import Array, Bytes, Lender, Share, empty_arrays, new_memory, part_of
+from distsess.control.weights import (
+    Array,
+    Bytes,
+    Lender,
+    Share,
+    empty_arrays,
+    hollow_array,
+    new_memory,
+    part_of,
+)
 from distsess.files import sha256_of
 from distsess.store.folder import Folder
 from distsess.store.index import Block, Extent, Index, Piece
@@ -170,6 +179,11 @@ class Reader:
         return DamageError(f"{self._folder.display(name)} is {kind}")
 
 
+def outline_of(arrays: Mapping[str, Array]) -> Mapping[str, Array]:
+    """For their shapes, types and ties only: those that are streamed are not read."""
+    return arrays.outline() if isinstance(arrays, _OnDemand) else arrays
+
+
 class _OnDemand(Mapping[str, Array]):
     def __init__(
         self,
@@ -180,6 +194,11 @@ class _OnDemand(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         return self._read({name: self._wanted[name]})[name]
+
+    def outline(self) -> dict[str, Array]:
+        distinct = dict.fromkeys(self._wanted.values())
+        hollow = {each: hollow_array(each.shape, each.dtype) for each in distinct}
+        return {name: hollow[each] for name, each in self._wanted.items()}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._wanted)

@@ -1,9 +1,10 @@
 """A run folder as readers see it."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from distsess.control.events import Event, Validated
 from distsess.control.result import Candidate, Result, RunState, Tracking, Validation
@@ -19,6 +20,7 @@ from distsess.store.recovery import Examine, recover
 from distsess.store.snapshot import Snapshot
 from distsess.store.tracking_note import read_tracking
 
+T = TypeVar("T")
 WAITING = "waiting for workers"
 
 
@@ -77,14 +79,37 @@ def read_run(
     return RunRecord(folder, last.manifest, result, last.problems)
 
 
-def read_candidate(run: str | Folder) -> tuple[RunRecord, Snapshot]:
-    """The run, and its candidate with the model's tensors."""
-    record, snapshot = _read_role(run, "candidate", ("model",), new_memory)
-    for problem in record.problems:
+def with_candidate(run: str | Folder, use: Callable[[RunRecord, Snapshot], T]) -> T:
+    """Calls `use` with the run and its candidate, whose tensors are read as they are asked for.
+
+    If one proves damaged, or a live run deletes it, `use` starts again on the next best commit.
+    """
+    folder = Folder(run) if isinstance(run, str) else run
+    opened: dict[StoredSnapshot, Snapshot] = {}
+    lost: dict[StoredSnapshot, DamageError] = {}
+
+    def examine(_: str, stored: StoredSnapshot) -> None:
+        if stored in lost:
+            raise lost[stored]
+        opened[stored] = Reader(folder).stream(stored, ("model",))
+
+    while True:
+        record = read_run(folder, ("candidate",), examine)
+        if not (stored := record.manifest.snapshots.get("candidate")):
+            _warn_of(record.problems)
+            raise InputError(f"{record.folder.display()} has no candidate yet")
+        try:
+            outcome = use(record, opened.pop(stored))
+        except DamageError as error:
+            lost[stored] = error.with_traceback(None)  # which would keep what was read
+        else:
+            _warn_of(record.problems)
+            return outcome
+
+
+def _warn_of(problems: list[str]) -> None:
+    for problem in problems:
         logging.getLogger("distsess").warning("Using an older commit: %s", problem)
-    if not snapshot:
-        raise InputError(f"{record.folder.display()} has no candidate yet")
-    return record, snapshot
 
 
 def starting_point(

@@ -45,11 +45,15 @@ class Snapshot:
 
 
 def write_file(
-    path: Path, arrays: Iterable[tuple[str | None, Array]], links: Mapping[str, str]
+    path: Path,
+    arrays: Iterable[tuple[str | None, Array]],
+    links: Mapping[str, str],
+    contents: Mapping[str, Array] | None = None,
 ) -> dict[Array, int]:
     """Returns the byte at which each array begins. Those with no name share one data set.
 
     `links` names the file, beside this one, of each data set that is stored already.
+    `contents` has the data of any array that is only an outline.
     """
     import h5py  # here, since `status` should not wait for it
 
@@ -68,7 +72,8 @@ def write_file(
             elif array in written:
                 file[name] = written[array]
             else:
-                written[array] = file.create_dataset(name, data=array.data)
+                data = (contents.get(name, array) if contents else array).data
+                written[array] = file.create_dataset(name, data=data)
                 written[array].attrs["dtype"] = array.dtype
         if packed:
             first = file.create_dataset("packed", data=np.frombuffer(packed, np.uint8)).id
@@ -78,9 +83,11 @@ def write_file(
         return starts | {array: dataset.id.get_offset() or 0 for array, dataset in written.items()}
 
 
-def write_snapshot(path: Path, snapshot: Snapshot) -> None:
+def write_snapshot(
+    path: Path, snapshot: Snapshot, contents: Mapping[str, Array] | None = None
+) -> None:
     """As one file that needs no other, and no index."""
-    write_file(path, snapshot.arrays().items(), {})
+    write_file(path, snapshot.arrays().items(), {}, contents)
 
 
 def read_snapshot(path: Path, parts: tuple[str, ...] | None = None) -> Snapshot:

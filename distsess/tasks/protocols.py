@@ -23,7 +23,11 @@ class ContinuesText(Protocol):
 @runtime_checkable
 class ExportsHuggingFace(Protocol):
     def export_huggingface(self, model: Any, folder: Path) -> None:
-        """For `--format huggingface`: writes what `from_pretrained` loads."""
+        """For `--format huggingface`: writes what `from_pretrained` loads.
+
+        One that also takes `weights=None` saves a large model without holding it. It is then called
+        for each part of the `state_dict`, with a model that lacks its weights.
+        """
 
 
 @runtime_checkable

@@ -111,11 +111,11 @@ class CausalLM(TextTask):
         )
         return str(self.tokenizer.decode(drawn, skip_special_tokens=True))
 
-    def export_huggingface(self, model: Any, folder: Path) -> None:
+    def export_huggingface(self, model: Any, folder: Path, weights: Any = None) -> None:
         """Writes what `from_pretrained` loads, for the model and for its tokenizer."""
         folder.mkdir(parents=True, exist_ok=True)
         self._description.write(folder)
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=weights)
 
     @property
     def _window(self) -> int:
