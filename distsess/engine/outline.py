@@ -1,6 +1,8 @@
 """A task's model without its large weights, for a process that has no room for them."""
 
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,14 +27,15 @@ class NoOutlineError(InputError):
 def outline_model(task: Task, config: Config, seed: int) -> Module:
     """With its large weights on the meta device, where they have a shape and a type only."""
     try:
-        with _weights_on_meta():
+        with _weights_on_meta() as loaded, _loading_in_turn():
             model = new_model(task, seed, torch.device("cpu"))
     except Exception as error:
-        if "meta" not in str(error).lower():
+        if not re.search(r"\b[Mm]eta\b", str(error)):
             raise
         raise NoOutlineError(
             f"model() cannot be built on the meta device ({one_line(error)})"
         ) from None
+    _replace(model, {weight: _on_meta(weight) for weight in loaded})
     return place(model, config, None)
 
 
@@ -45,31 +48,74 @@ def stand_in_model(task: Task, config: Config, seed: int, device: torch.device) 
     for tensor in sorted(tensors, key=torch.numel, reverse=True):
         if tensor.dtype not in noise:
             noise[tensor.dtype] = _noise(tensor, device)
-        data = noise[tensor.dtype].new_empty(0)
-        data.set_(noise[tensor.dtype].untyped_storage(), 0, tensor.shape)
+        # Not a view, which would share the count of changes by which autograd checks itself.
+        data, memory = noise[tensor.dtype].new_empty(0), noise[tensor.dtype].untyped_storage()
+        data.set_(memory, 0, tensor.shape, tensor.contiguous().stride())
         stand_ins[tensor] = _like(tensor, data) if isinstance(tensor, Parameter) else data
-    for module in model.modules():
-        for name, held in (*module._parameters.items(), *module._buffers.items()):
-            if held is not None and held.is_meta:
-                setattr(module, name, stand_ins[held])
+    _replace(model, stand_ins)
     return place(model, config, device)
 
 
+def shrink_weights(model: Module) -> dict[torch.Tensor, torch.Tensor]:
+    """Puts a tiny weight of the same rank in each one's place. Returns what each replaced."""
+    tiny: dict[torch.Tensor, torch.Tensor] = {
+        weight: _like(weight, torch.ones([2] * weight.ndim, dtype=weight.dtype))
+        for weight in model.parameters()
+    }
+    _replace(model, tiny)
+    return {new: old for old, new in tiny.items()}
+
+
+def _replace(model: Module, others: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    for module in model.modules():
+        for name, held in (*module._parameters.items(), *module._buffers.items()):
+            if held is not None and held in others:
+                setattr(module, name, others[held])
+
+
 @contextmanager
-def _weights_on_meta() -> Iterator[None]:
-    """Not `torch.device("meta")`, which `from_pretrained` and any `item()` would refuse."""
+def _weights_on_meta() -> Iterator[set[Parameter]]:
+    """Not `torch.device("meta")`, which `from_pretrained` and any `item()` would refuse.
+
+    A loader that fills a meta model of its own may check that it has, and so gets zeros that take
+    no memory. Those are yielded.
+    """
     replaced = WeakIdKeyDictionary()  # so that a weight which is given twice stays tied
+    ours, loaded = set[Parameter](), set[Parameter]()
 
     def registered(module: Module, name: str, weight: Parameter) -> Any:
         is_plain = type(weight) is Parameter and weight.layout == torch.strided
-        if not is_plain or weight.is_meta or weight.nbytes < SMALLEST_BYTES:
+        if not is_plain or weight.is_meta or weight in loaded or weight.nbytes < SMALLEST_BYTES:
             return None
         if weight not in replaced:
-            replaced[weight] = _like(weight, torch.empty_like(weight, device="meta"))
+            before = module._parameters.get(name)
+            if before is not None and before.is_meta and before not in ours:
+                replaced[weight] = _like(weight, weight.new_zeros(()).expand(weight.shape))
+                loaded.add(replaced[weight])
+            else:
+                replaced[weight] = _on_meta(weight)
+                ours.add(replaced[weight])
         return replaced[weight]
 
     with register_module_parameter_registration_hook(registered):
+        yield loaded
+
+
+@contextmanager
+def _loading_in_turn() -> Iterator[None]:
+    """transformers would read all the weights ahead, on threads."""
+    name = "HF_DEACTIVATE_ASYNC_LOAD"
+    was_set = name in os.environ
+    os.environ.setdefault(name, "1")
+    try:
         yield
+    finally:
+        if not was_set:
+            del os.environ[name]
+
+
+def _on_meta(weight: Parameter) -> Parameter:
+    return _like(weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
 
 
 def _like(weight: Parameter, data: torch.Tensor) -> Parameter:

@@ -30,7 +30,8 @@ from distsess.control.sums import Sum, Sums, added
 from distsess.control.timeline import Progress
 from distsess.engine.datasets import source_of
 from distsess.engine.isolation import isolate
-from distsess.engine.measurer import Measurer, on_host, whole_batch
+from distsess.engine.measurer import Measurer, on_host, whole_batch, whole_model
+from distsess.engine.outline import stand_in_model
 from distsess.engine.task import Dataset, Task
 from distsess.errors import one_line
 from distsess.feed.cut import Dealer, DealtBatch
@@ -83,8 +84,6 @@ def rehearse_task(
 
     It raises nothing: a fault of the task is for the run to meet, where it can be explained.
     """
-    if plan.config.cluster.sharding:
-        return Findings(obstacle="a sharded model may not fit one process")
     if sys.platform != "linux":
         return Findings(obstacle="it needs Linux, to fork safely")
     findings, deadline = Findings(), time.monotonic() + seconds
@@ -178,7 +177,10 @@ class _Rehearsal:
         config, cpu = plan.config, torch.device("cpu")
         self._plan, self._task, self._datasets = plan, task, datasets
         self._findings, self._report = findings, report
-        self.measurer = Measurer(task, config.updated({"compile": False}), plan.seed, cpu)
+        build = stand_in_model if config.cluster.sharding else whole_model
+        self.measurer = Measurer(
+            task, config.updated({"compile": False}), plan.seed, cpu, build=build
+        )
         self._model = self.measurer.model
         size = min(config.batch.schedule[0][1], plan.samples["train"])
         share = config.batch.micro_size or -(-size // config.cluster.fewest)

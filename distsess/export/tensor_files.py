@@ -110,10 +110,10 @@ def _name_and_index(files: list[Path], folder: Path) -> None:
     if len(files) == 1:
         files[0].rename(folder / "model.safetensors")
         return
-    places, total = {}, 0
+    places, total = dict[str, str](), 0
     for number, file in enumerate(files, 1):
         path = file.rename(folder / f"model-{number:05}-of-{len(files):05}.safetensors")
-        with safe_open(path, "pt") as tensors:  # type: ignore[no-untyped-call,unused-ignore]
+        with safe_open(path, "pt") as tensors:
             places |= dict.fromkeys(tensors.keys(), path.name)
         with path.open("rb") as stream:  # the data follows a header, which follows its own length
             total += path.stat().st_size - 8 - int.from_bytes(stream.read(8), "little")

@@ -16,11 +16,16 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def free_memory() -> int:
     """The bytes left under the tightest of the machine's, the container's and `ulimit -v`."""
-    used, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
-    if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        free.append(cap - used.vms)
+    if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return free_to_share()
+    return max(0, min(free_to_share(), int(cap - psutil.Process().memory_info().vms)))
+
+
+def free_to_share() -> int:
+    """Among several processes, each of which has a `ulimit` of its own."""
+    free = [psutil.virtual_memory().available]
     with suppress(OSError, ValueError):  # no container, or "max"
-        free.append(int(_CONTAINER_LIMIT.read_text()) - used.rss)
+        free.append(int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
     return max(0, int(min(free)))
 
 

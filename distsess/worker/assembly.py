@@ -52,7 +52,8 @@ def work(
     prove_access(folder, job.session, rank)
     with torch_settings(device, threads, config):
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
-        if rank == 0 and not job.rehearsed and not list_commits(folder)[0].commit:
+        rehearses = rank == 0 and not job.rehearsed and not config.cluster.sharding
+        if rehearses and not list_commits(folder)[0].commit:
             # With no group yet, a collective of the task's own cannot leave this rank waiting.
             rehearse_task(job.plan, job.task, datasets, BRIEF_SECONDS, host.interruption).warn()
         with closing(Replica(job.plan, job.task, datasets, join(), device, job.hooks)) as replica:
