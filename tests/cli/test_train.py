@@ -120,8 +120,9 @@ def test_the_penn_treebank_plan(cli, tmp_path):
 
 
 @pytest.mark.cluster
-def test_verify_passes_a_sound_task(cli, tmp_path):
-    report, _ = cli("verify", write_config(tmp_path), "--json")
+@pytest.mark.parametrize("changes", [(), ("cluster.sharding=full",)])
+def test_verify_passes_a_sound_task(cli, tmp_path, changes):
+    report, _ = cli("verify", write_config(tmp_path), *changes, "--json")
     assert report["matched"] and len(report["checks"]) == 2
     assert not (tmp_path / "run").exists()
 
