@@ -10,7 +10,8 @@ TIMED := tests/launch/test_signals.py tests/tracking/test_outages.py \
 # These keep at most the other core busy.
 ON_ONE_CORE := tests/store tests/test_limits.py
 
-.PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store lint tools
+.PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store lint tools \
+	gpu-check
 
 demo: .venv/installed
 	$(BIN)/distsess demo
@@ -43,6 +44,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# In the caller's own Python, since that is where a torch that suits the GPUs is.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(OPTIONS)
 
 # The S3 and Kubernetes servers. Without them, the tests that use them skip.
 tools: .tools/bin/weed

@@ -89,3 +89,12 @@ def test_compile_and_pinned_prefetch_keep_the_losses(tmp_path):
     changes = {"compile": True, "batch": {"loader_workers": 2}, "optimizer": SGD}
     train(tmp_path, task := Toy(dropout=0), **changes, **ONE_READING, **GPU)
     assert losses_of(tmp_path) == pytest.approx(plain_loop(task)[0], rel=1e-4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="sharding needs torch 2.13")
+def test_a_sharded_lstm_trains_as_a_whole_one(tmp_path):
+    """cuDNN moves an LSTM's weights into a buffer of its own, which a gather would not fill."""
+    config = language_model(tmp_path, optimizer=SGD)
+    ds.TrainingSession(config("whole")).train()
+    ds.TrainingSession(config("sharded", cluster={"device": "cuda", "sharding": "full"})).train()
+    assert losses_of(tmp_path / "sharded") == pytest.approx(losses_of(tmp_path / "whole"), rel=1e-3)
