@@ -15,9 +15,15 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from distsess.errors import RunError
+
 T = TypeVar("T")
 _COMMAND_BYTES = 1024
 _COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
+_NCCL_OWN_FAULT = re.compile(
+    r"ncclInvalid(Usage|Argument)|ncclUnhandledCudaError|creating shared memory|no socket interface"
+)
+"""A restart would meet these again. NCCL's other errors may all come of a peer's death."""
 
 
 class LostPeerError(RuntimeError):
@@ -207,7 +213,7 @@ def _collective() -> Iterator[None]:
     except RuntimeError as error:
         # gloo raises the plain class. A device's own faults have subclasses, and are not retried.
         if type(error) is RuntimeError or isinstance(error, dist.DistError):
-            raise LostPeerError(str(error)) from error
+            raise _named(error) from error
         raise
 
 
@@ -220,9 +226,19 @@ def naming_lost_peers() -> Iterator[None]:
     """
     try:
         yield
-    except LostPeerError:
+    except (LostPeerError, RunError):
         raise
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or re.search(r"gloo/.*\.(cc|h):", str(error)):
-            raise LostPeerError(str(error)) from error
+            raise _named(error) from error
         raise
+
+
+def _named(error: RuntimeError) -> RuntimeError:
+    """With the cause on the first line, which is all that a status shows. NCCL gives it last."""
+    text = str(error)
+    if cause := re.search(r"^Last error:\n(?!Exception raised from)(.+)", text, re.MULTILINE):
+        text = f"NCCL: {cause[1]}\n{text}"
+    if _NCCL_OWN_FAULT.search(text):
+        return RunError(f"{text.rstrip()}\nNCCL_DEBUG=INFO in the workers' environment shows more.")
+    return LostPeerError(text)

@@ -17,12 +17,13 @@ from distsess.children import Child, GoneError, Parent
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event
 from distsess.engine.devices import local_device, local_gpus
-from distsess.engine.group import Group, join_group, use_interface_of
+from distsess.engine.group import Group, LostPeerError, join_group, use_interface_of
 from distsess.errors import RunError
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.messages import Stopping, deliver
-from distsess.launch.remote import RemoteHost, pack
+from distsess.launch.messages import Lost, Stopping, deliver
+from distsess.launch.remote import RemoteHost, announce_local_rank, pack
 from distsess.launch.watchdog import Pulse, Pulses
+from distsess.redaction import redact
 from distsess.worker.assembly import work
 from distsess.worker.job import Job
 
@@ -54,7 +55,7 @@ class Processes:
         self, show: Callable[[Event], None], interrupts: Interrupts, pulses: Pulses
     ) -> None:
         listening = list(self.workers)
-        told = False
+        told, why = False, ""
         while listening:
             if interrupts.reason and not told:
                 told = True
@@ -73,9 +74,11 @@ class Processes:
                         pulses.hear(message)
                     elif isinstance(message, Stopping):
                         interrupts.ask(message.reason)
+                    elif isinstance(message, Lost):
+                        why = why or message.why
                     elif deliver(message, show):
                         return
-        raise WorkerDiedError(pulses.stall() or "the workers lost each other")
+        raise WorkerDiedError(pulses.stall() or f"the workers lost each other{why and ': '}{why}")
 
     def close(self) -> None:
         while self.workers:
@@ -94,6 +97,7 @@ def local_cores() -> int:
 
 def _main(parent: Parent) -> None:
     packed, rank, size, timeout, meeting = parent.receive()
+    announce_local_rank(rank, size)
     host = RemoteHost(parent.send, rank, timeout)
     threading.Thread(target=_obey, args=(parent, host), daemon=True).start()
     with suppress(Exception), host.reporting():  # it has told the driver what there is to tell
@@ -108,7 +112,11 @@ def _main(parent: Parent) -> None:
             host.watchdog.begin_stage()
             return group
 
-        work(job, host, rank, local_device(cluster.device, rank), local_threads(cluster), join)
+        try:
+            work(job, host, rank, local_device(cluster.device, rank), local_threads(cluster), join)
+        except LostPeerError as error:
+            parent.send(Lost(redact(str(error)).partition("\n")[0]))
+            raise
 
 
 def _obey(parent: Parent, host: RemoteHost) -> None:

@@ -51,6 +51,11 @@ def unpack(packed: bytes) -> Job:
         ) from None
 
 
+def announce_local_rank(rank: int, size: int) -> None:
+    """Among the workers of one machine. Libraries look for it where torchrun puts it."""
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
+
+
 class RemoteHost:
     """The driver, as seen from a worker. The launcher sets `reason` and `commit_asked`."""
 

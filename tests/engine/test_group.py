@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import distsess as ds
 from distsess.engine.group import Group, LostPeerError, naming_lost_peers, use_interface_of
+from distsess.errors import one_line
 from tests.engine import kinds
 from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go
 
@@ -47,11 +48,13 @@ def member(meeting, world_rank, answers):
             model(mine).backward()
 
     backward()
+    group.scatter_sum(scattered := torch.empty(1), mine * torch.tensor([[10], [100]]))
     found = {
         "broadcast": [group.broadcast(str(rank) * n, source=1) for n in (1, 1005, 1006, 5000)],
         "gather": group.gather(rank),
         "sum": group.add_up(mine.clone()).item(),
         "trade": group.trade({other: mine}, {other: mine})[0].item(),
+        "scatter": scattered.item(),
         "gradient": layer.weight.grad.item(),
         "own fault": failure(lambda: group.gather(Unpicklable())),
     }
@@ -76,17 +79,51 @@ def test_collectives_stay_within_the_group_and_a_death_has_a_type(tmp_path):
         "gather": [0, 1],
         "sum": 3,
         "trade": 2,
+        "scatter": 30,
         "gradient": 1.5,
         "own fault": RuntimeError,
         "after the death": {LostPeerError},
     }
 
 
+@pytest.mark.parametrize(
+    ("code", "cause", "kind"),
+    [
+        ("ncclRemoteError", "socketProgress: Connection closed by remote peer", LostPeerError),
+        ("ncclSystemError", "socketStartConnect: Connect to 10.0.0.2 failed", LostPeerError),
+        ("ncclSystemError", "Error while creating shared memory segment /dev/shm/a", ds.RunError),
+        ("ncclInvalidUsage", "Duplicate GPU detected : rank 1 and rank 0", ds.RunError),
+        ("ncclUnhandledCudaError", "Cuda failure 2 'out of memory'", ds.RunError),
+        ("ncclRemoteError", "", LostPeerError),
+    ],
+)
+def test_an_error_of_nccl_leads_with_its_cause_and_may_be_no_lost_peer(code, cause, kind):
+    """The type is torch's, and the text is laid out as its C10D_NCCL_CHECK does."""
+    head = "NCCL error in: NCCLUtils.cpp:77, some error, NCCL version 2.26.2"
+    with pytest.raises(RuntimeError) as caught, naming_lost_peers(), naming_lost_peers():
+        raise dist.DistBackendError(f"{head}\n{code}: Some advice.\nLast error:\n{cause}")
+    assert caught.type is kind
+    assert one_line(caught.value).endswith(cause or head)
+    assert str(caught.value).count(code) == 1
+
+
+class Unreachable(kinds.Base):
+    def measure(self, model, batch):
+        if dist.is_initialized():
+            raise dist.DistBackendError("NCCL error\nncclSystemError\nLast error:\nNo route")
+        return super().measure(model, batch)
+
+
+def test_workers_that_lose_each_other_say_why(tmp_path):
+    with pytest.raises(ds.RunError, match=r"lost each other: NCCL: No route$"):
+        go(tmp_path, Unreachable(), workers=2)
+
+
 class Talkative(kinds.Base):
     def measure(self, model, batch):
         if dist.is_initialized():
             dist.all_reduce(ranks := torch.tensor(dist.get_rank() + 1))
-            assert ranks == 3
+            assert ranks == 3 and os.environ["LOCAL_RANK"] == str(dist.get_rank())
         return super().measure(model, batch) | {"ranks": ds.Sum(dist.is_initialized(), 1)}
 
 

@@ -3,6 +3,7 @@
 Each fault hits the node of rank 0, which writes the run. `pytest -s` shows the recovery times.
 """
 
+import json
 import time
 
 import pytest
@@ -46,7 +47,10 @@ def test_more_workers_than_the_cluster_can_hold_is_refused_with_nothing_written(
 class Run:
     def __init__(self, cluster, project):
         self.cluster, self.project = cluster, project
-        self.driver = cluster.head.start("distsess", "train", "config.yaml", cwd=project.folder)
+        self.log = project.run_dir.with_name("driver.log")
+        with self.log.open("w") as log:
+            command = "distsess", "train", "config.yaml"
+            self.driver = cluster.head.start(*command, cwd=project.folder, stderr=log)
         self.start = self.wait_for("Started", 0, workers=2)
         self.wait_for_commit_past(0)
 
@@ -103,5 +107,51 @@ def test_a_run_outlives_its_nodes_and_ends_with_the_same_weights(cluster, tmp_pa
     run.recovers_from("drained node left", workers=1)
 
     project.hurry()
-    assert run.driver.wait() == 0
+    assert run.driver.wait() == 0, run.log.read_text()
+    assert "cannot be refreshed" not in run.log.read_text()
     assert read_run(str(project.run_dir)).result.weights_sha256 == project.unbroken_sha256()
+
+
+NOTES_ITS_GPUS = """
+import json, os, pathlib, time
+import distsess as ds
+from mine import Paced
+
+class Noting(Paced):
+    def __setstate__(self, state):  # as it reaches a worker, before a GPU is needed
+        vars(self).update(state)
+        if "RAY_JOB_ID" in os.environ:
+            from ray.train.torch import get_device
+            names = "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES"
+            seen = [*map(os.environ.get, names), str(get_device())]
+            pathlib.Path(f"{os.getpid()}.seen").write_text(json.dumps(seen))
+            while len([p for p in pathlib.Path().glob("*.seen") if p.read_text()]) < 2:
+                time.sleep(0.1)
+            raise ds.InputError("these GPUs are only numbers")
+"""
+
+
+def test_workers_on_a_joined_cluster_see_each_others_gpus(tmp_path):
+    with Cluster() as cluster:
+        cluster.start_head("--num-cpus=2", "--num-gpus=2", "--include-dashboard=false")
+        project = Project(tmp_path, cluster={"workers": 2, "address": cluster.address})
+        (project.folder / "noting.py").write_text(NOTES_ITS_GPUS)
+        command = "distsess", "train", "config.yaml", "task.name=noting:Noting"
+        result = cluster.head.run(*command, cwd=project.folder)
+    assert "these GPUs are only numbers" in result.stderr, result.stderr
+    seen = sorted(json.loads(path.read_text()) for path in project.folder.glob("*.seen"))
+    assert seen == [["0", "2", "0,1", "cuda:0"], ["1", "2", "0,1", "cuda:1"]]
+
+
+def test_a_ray_whose_list_of_nodes_cannot_be_refreshed_gets_one_warning(monkeypatch):
+    from distsess.launch.ray import cluster
+
+    nodes, notices = set(), []
+    monkeypatch.setattr(cluster, "NODE_CHECK_SECONDS", 0)
+    monkeypatch.setattr(cluster, "_live_nodes", lambda: set(nodes))
+    monkeypatch.setattr(cluster.ray, "get_actor", lambda *_, **__: object())
+    watch = cluster.NodeWatch(notices.append)
+    for name in "ab":
+        nodes.add(name)
+        assert watch.wants_commit()
+    assert ["get_reserved_resources" in notice.text for notice in notices] == [True]

@@ -1,23 +1,26 @@
 """Starts an embedded Ray or joins a cluster, checks that the workers fit, and follows its nodes."""
 
+import logging
 import math
 import pickle
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
 from ray._private.state import state as cluster_state
+from ray.exceptions import GetTimeoutError
 
 from distsess.control.events import Committed, Started
-from distsess.errors import InputError
-from distsess.launch.messages import Lost
+from distsess.errors import InputError, one_line
+from distsess.launch.messages import Lost, Notice
 from distsess.launch.ray.relay import RayRequest
 
 NODE_CHECK_SECONDS = 0.5
 """Ray has no public call that waits for a node to come or go."""
+_KEEPER, _REFRESH_SECONDS = "AutoscalingCoordinator", 2.0
 
 
 def connect(request: RayRequest) -> dict[str, float]:
@@ -97,7 +100,8 @@ class NodeWatch:
     unannounced, so a new node is pointed out to it only once they have committed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, send: Callable[[Notice], None]) -> None:
+        self._send, self._warned = send, False
         self._nodes, self._looked = _live_nodes(), time.monotonic()
         self._training = self._node_waits = False
 
@@ -121,12 +125,20 @@ class NodeWatch:
                 self._refresh()
 
     def _refresh(self) -> None:
+        """Ray has no public call for this, so a failure must be seen, and must not end the run."""
         self._node_waits = False
         try:
-            keeper = ray.get_actor("AutoscalingCoordinator", namespace="AutoscalingCoordinator")
-        except ValueError:  # not started yet, and it starts with a fresh list
-            return
-        keeper.get_reserved_resources.remote("distsess", recompute=True)
+            keeper: Any = ray.get_actor(_KEEPER, namespace=_KEEPER)
+            refreshed = keeper.get_reserved_resources.remote("distsess", recompute=True)
+            ray.get(refreshed, timeout=_REFRESH_SECONDS)
+        except GetTimeoutError:  # the call goes on
+            pass
+        except Exception as error:
+            is_early = isinstance(error, ValueError) and not self._training  # no keeper yet
+            if not (is_early or self._warned):
+                self._warned = True
+                text = "Ray's list of nodes cannot be refreshed, so a resize will be slower"
+                self._send(Notice(logging.WARNING, f"{text}: {one_line(error)}"))
 
 
 def _live_nodes() -> set[str]:

@@ -14,7 +14,6 @@ _TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # prints reach the user through the relay
-    "TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES": "1",  # NCCL must see its peers on a node
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
@@ -46,6 +45,7 @@ def main(parent: Parent) -> None:
 def _set_environment(request: RayRequest) -> None:
     for name, value in _TUNING.items():
         os.environ.setdefault(name, value)
+    os.environ["RAY_TRAIN_V2_ENABLED"] = "1"  # which decides what `ray.train` exports
     if request.fewest != request.most:
         # Ray still counts a dead node at first, and waits this long for the old size.
         os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "2")

@@ -8,11 +8,12 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
-from ray.train import get_context
-from ray.train.v2.api.callback import UserCallback
+from ray.train import UserCallback, WorkerGroupError, get_context
+from ray.train.backend import Backend, BackendConfig
+
+# `ray.train` exports the same classes, but with the types of its first version.
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.train.v2.api.exceptions import WorkerGroupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distsess.children import Parent
@@ -51,6 +52,7 @@ def train(request: RayRequest, home: str | None, parent: Parent) -> None:
             "placement": placement,
             "relay": relay,
         },
+        backend_config=_SharedGpusConfig(),
         scaling_config=ScalingConfig(
             num_workers=(request.fewest, request.most) if elastic else request.most,
             use_gpu=resources["GPU"] > 0,
@@ -85,7 +87,7 @@ def _fit(trainer: DataParallelTrainer, fitted: Future[None]) -> None:
 
 
 def _pass_messages(relay: Any, parent: Parent, fitted: Future[None], elastic: bool) -> None:
-    watch, over = NodeWatch() if elastic else None, False
+    watch, over = NodeWatch(parent.send) if elastic else None, False
     while not over:
         if over := fitted.done():
             relay.post.remote([])  # so that the last look does not wait
@@ -109,6 +111,21 @@ def _train_worker(arguments: dict[str, Any]) -> None:
     from distsess.launch.ray.worker import serve  # torch is imported in workers only
 
     serve(ray.get(arguments["job"][0]), placement, relay)
+
+
+class _SharedGpus(Backend):
+    """NCCL must see its peers' GPUs on a node.
+
+    Ray's variable for this would not reach its controller on a cluster that we have joined.
+    """
+
+    share_cuda_visible_devices = True
+
+
+class _SharedGpusConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpus
 
 
 class _ReportLoss(UserCallback):

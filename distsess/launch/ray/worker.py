@@ -19,7 +19,7 @@ from ray.train.v2._internal.execution.context import get_train_context
 
 from distsess.engine.group import Group, join_group, use_interface_of
 from distsess.launch.ray.relay import Orders, Placement
-from distsess.launch.remote import RemoteHost
+from distsess.launch.remote import RemoteHost, announce_local_rank
 from distsess.worker.assembly import work
 
 _SECONDS_BETWEEN_POSTS = 0.25
@@ -29,7 +29,9 @@ _SECONDS_BETWEEN_POSTS = 0.25
 def serve(packed: bytes, placement: Placement, relay: Any) -> None:
     if placement.home:
         os.environ["HOME"] = placement.home
-    rank, size = get_context().get_world_rank(), get_context().get_world_size()
+    context = get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    announce_local_rank(context.get_local_rank(), context.get_local_world_size())
     host = _RayHost(relay, rank, placement.timeout)
     try:
         with host.reporting():
