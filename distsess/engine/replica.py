@@ -123,8 +123,9 @@ class Replica:
         if self.state.hooks:
             self.measurer.train()  # each time, so that where a leg begins cannot matter
             seed_generators(moment, self._plan.seed, progress.updates, device=self.measurer.device)
-            for hook in self.state.hooks:
-                getattr(hook, moment)(self.model, progress)
+            with self._strategy.for_users_code():
+                for hook in self.state.hooks:
+                    getattr(hook, moment)(self.model, progress)
 
     def _whole_loss(self, batch: DealtBatch, rows: list[Sums]) -> tuple[torch.Tensor, ...]:
         # A row for each micro-batch: adding zeros is exact, so the deal cannot change the sum.

@@ -121,7 +121,7 @@ class TrainState:
             if part_of(name) == "model":
                 was_sharded = bool(shape) and not f"{name}/".startswith(whole)
             elif was_sharded is None:
-                was_sharded = shape in shapes and not name.startswith("training/hooks/")
+                was_sharded = shape in shapes
             return own_rows(shape[0], self._mesh) if was_sharded else None
 
         return rows

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -83,7 +83,12 @@ class Strategy(ABC):
             device = self.measurer.device
             states = self.group.broadcast(generator_states(device), source=batch.holders[-1])
             set_generator_states(states, device)
-        self._stepper.step(mean, batch.size, rate_factor, idle, runs_ahead, self.norm)
+        with self.for_users_code() if self.state.optimizers.is_foreign else nullcontext():
+            self._stepper.step(mean, batch.size, rate_factor, idle, runs_ahead, self.norm)
+
+    def for_users_code(self) -> AbstractContextManager[Any]:
+        """Around hooks and optimisers, which expect whole weights."""
+        return nullcontext()
 
     def rest(self) -> None:  # noqa: B027
         """After passes that no backward pass follows."""

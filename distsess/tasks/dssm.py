@@ -137,6 +137,10 @@ class Dssm(Task):
             {side: build_network([self._input(side)], layers, activation) for side in _SIDES}
         )
 
+    def sharded_blocks(self, model: Any) -> list[Any]:
+        """It has none: a sparse input reads its layer's weight directly."""
+        return []
+
     def measure(self, model: Any, batch: PairBatch) -> Sums:
         cosines = self._compare(model, batch)[0]
         if cosines.shape[1] < 2:

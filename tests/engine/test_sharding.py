@@ -5,13 +5,18 @@ import hashlib
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import distsess as ds
+from distsess import session
 from distsess.config.text import merged
 from distsess.engine.group import Group
 from distsess.engine.measurer import new_model
@@ -19,13 +24,16 @@ from distsess.engine.sharding import paging, strategy
 from distsess.engine.sharding.blocks import blocks_of
 from distsess.engine.sharding.casts import casting_again
 from distsess.engine.sharding.norm import exact_norm
+from distsess.launch.processes import Processes
+from distsess.planning.prepare import prepare
 from distsess.store.folder import Folder
 from distsess.store.record import read_run
 from distsess.store.recovery import recover
+from distsess.tracking.console import Console
 from tests.engine import kinds
 from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go
 from tests.support.stacked import Stacked
-from tests.support.toy import essence, killed_on, train, train_on
+from tests.support.toy import essence, killed_on, settings, train, train_on
 
 pytestmark = pytest.mark.slow
 FULL = {"cluster": {"sharding": "full"}}
@@ -288,6 +296,132 @@ def test_a_view_that_is_changed_in_place_still_gets_its_gradient(tmp_path):
 
     go(tmp_path, InPlace(), workers=2, **FULL)
     assert_trained_as_by_a_plain_loop(tmp_path, InPlace)
+
+
+class Wrapped(kinds.Base):
+    def net(self):
+        return nn.Sequential(*map(checkpoint_wrapper, super().net()))
+
+
+class Marked(kinds.Base):
+    def net(self):
+        (net := super().net())[0].weight.slow = True
+        return net
+
+    def optimizer(self, model):
+        rates = [(p, 1e-3 if hasattr(p, "slow") else 0.1) for p in model.parameters()]
+        return torch.optim.SGD([{"params": [p], "lr": rate} for p, rate in rates])
+
+
+class Pruned(kinds.Base):
+    settings = (("precision", "float64"),)
+
+    def net(self):
+        paging.SMALLEST_BYTES = paging.WHOLE_BYTES = 0
+        prune.l1_unstructured((net := super().net())[0], "weight", 0.3)
+        return net
+
+
+class Meddle(ds.Hook):
+    """Assigns, reads whole values, writes a row and draws, and keeps an average."""
+
+    average = None
+
+    @torch.no_grad()
+    def after_update(self, model, progress):
+        weight = model[0].weight
+        weight.data = weight.data.clamp(-0.3, 0.3) / max(1.0, weight.norm().item())
+        weight[5] = float(weight.abs().max())
+        weight.add_(torch.randn_like(weight), alpha=0.01)
+        nn.init.normal_(model[0].bias, std=0.1)
+        self.average = weight.clone() if self.average is None else self.average.lerp(weight, 0.5)
+        weight.lerp_(self.average, 0.5)
+
+    def state_dict(self):
+        return {"average": self.average}
+
+    def load_state_dict(self, state):
+        self.average = state["average"]
+
+
+class TrustRatio(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data = p.data - 0.05 * p.norm().item() / p.grad.norm().item() * p.grad
+
+
+class Meddled(kinds.Base):
+    def hooks(self):
+        return [Meddle()]
+
+    def optimizer(self, model):
+        return TrustRatio(model.parameters())
+
+
+@pytest.mark.parametrize("kind", [Wrapped, Marked, Pruned, Meddled])
+def test_habits_that_a_shard_would_ignore_work_as_without_sharding(tmp_path, kind, monkeypatch):
+    for name in ("SMALLEST_BYTES", "WHOLE_BYTES"):
+        monkeypatch.setattr(paging, name, getattr(paging, name))
+    go(tmp_path / "sharded", kind(), stop={"max_updates": 2})
+    go(tmp_path / "sharded", kind(), workers=3, stop={"max_updates": 5}, **FULL)
+    go(tmp_path / "whole", kind(), stop={"max_updates": 5})
+    torch.testing.assert_close(*(weights_of(tmp_path / n, kind()) for n in ("sharded", "whole")))
+
+
+class Masked(kinds.Base):
+    def net(self):
+        (net := super().net())[0].weight.register_hook(torch.zeros_like)
+        return net
+
+
+class Aliased(kinds.Base):
+    def __init__(self, mended=False):
+        self.mended = mended
+
+    def net(self):
+        net = nn.Linear(4, 1)
+        net.kept = [net.weight]
+        return net
+
+    def measure(self, model, batch):
+        weight = model.weight if self.mended else model.kept[0]
+        return super().measure(lambda x: x @ weight.T + model.bias, batch)
+
+
+class Twice(Aliased):
+    def net(self):
+        return nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)])
+
+    def measure(self, model, batch):
+        again = partial(checkpoint, model[1], use_reentrant=not self.mended)
+        return kinds.Base.measure(self, lambda x: model[2](again(again(model[0](x)))), batch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [(Masked, "a gradient hook"), (Aliased, "a plain list"), (Twice, "use_reentrant=False")],
+)
+def test_those_that_cannot_work_are_refused(tmp_path, kind, cause):
+    with pytest.raises(ds.InputError, match=cause):
+        go(tmp_path / "sharded", kind(), **FULL)
+    if kind is not Masked:
+        go(tmp_path / "sharded", kind(mended=True), **FULL)
+        go(tmp_path / "whole", kind(mended=True))
+        ours, theirs = (weights_of(tmp_path / name, kind()) for name in ("sharded", "whole"))
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_the_built_in_language_model_with_sentences_of_any_length(tmp_path):
+    lines = (" ".join(f"w{n * at % 17}" for at in range(1 + n * 13 % 90)) for n in range(12))
+    (tmp_path / "text").write_text("\n".join(lines))
+    model = {"embedding": 8, "hidden": 8, "adaptive_cutoffs": [5]}
+    task = {"name": "language_model", "train": str(tmp_path / "text"), "model": model}
+    for name, cluster in (("whole", {}), ("sharded", {"workers": 2, "sharding": "full"})):
+        changes = {"optimizer": {"name": "sgd"}, "stop": {"max_updates": 3}, "cluster": cluster}
+        config = settings(tmp_path / name, task=task, batch={"micro_size": 2}, **changes)
+        with Console() as console:
+            session.run(prepare(config, None, (), fresh=False), Processes(), console)
+    torch.testing.assert_close(*(weights_of(tmp_path / n, None) for n in ("sharded", "whole")))
 
 
 def test_a_forward_pass_that_changes_weights_is_refused(tmp_path):

@@ -64,7 +64,8 @@ class Exchange:
         raise InputError(
             f"cluster.sharding: rank 0 is at {first} while rank {other} is at {second}, and every "
             "worker must run and train the same blocks in the same order. Give the task a "
-            "sharded_blocks(model) method that returns only modules that each micro-batch runs."
+            "sharded_blocks(model) method that returns only modules that each micro-batch runs. "
+            "One with no targets must run them too, and return its output's sum times zero."
         )
 
 

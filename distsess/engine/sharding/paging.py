@@ -1,5 +1,6 @@
 """Lets every rank run `model()` as it is written, though none has room for all the weights."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -60,8 +61,15 @@ class Pager(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with register_module_parameter_registration_hook(self._registered), self:
-            yield
+        collected = gc.isenabled()
+        gc.disable()  # or a discarded weight would go at another moment on each rank
+        try:
+            with register_module_parameter_registration_hook(self._registered), self:
+                yield
+            gc.collect()
+        finally:
+            if collected:
+                gc.enable()
         self._agree(0)
 
     def release(self, tensors: Iterable[Tensor] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from distsess.engine.group import Group
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import new_model, place
 from distsess.engine.optimizers import check_sharded
+from distsess.engine.sharding.as_whole import AsWhole
 from distsess.engine.sharding.blocks import blocks_of, bytes_of
 from distsess.engine.sharding.casts import casting_again
 from distsess.engine.sharding.exchange import Exchange, Route
@@ -33,6 +34,12 @@ from distsess.feed.cut import DealtBatch
 
 SPARE_BYTES = 2**28
 """What `model()` may take for imports and the like before it is questioned."""
+_HINTS = {
+    "DTensor": "a block's weights are whole only inside its forward. Give the task a "
+    "sharded_blocks(model) method that leaves out any module whose weights are used elsewhere.",
+    "storage of size 0": "a block must return all that the loss is made from, an auxiliary loss "
+    "too, and not keep it in an attribute.",
+}
 
 
 class Sharded(Strategy):
@@ -43,8 +50,9 @@ class Sharded(Strategy):
     def __init__(
         self, plan: Plan, task: Task, hooks: Sequence[Hook], group: Group, device: torch.device
     ) -> None:
-        self._versions: dict[Tensor, tuple[str, int, bool]] = {}
-        self._used: set[str] = set()
+        self._gathered: dict[Tensor, tuple[Tensor, int, bool]] = {}
+        """The weights of this pass, each with its shard, and its version and flag as gathered."""
+        self._used: set[Tensor] = set()
         super().__init__(plan, task, hooks, group, device)
         check_sharded(self.state.optimizers.members, plan.config.reproducible)
         self.measurer.around = self._through_root
@@ -53,22 +61,31 @@ class Sharded(Strategy):
         pager = Pager(self.group)
         with pager.watching() if self.group.size > 1 else nullcontext():
             model = new_model(task, seed, device)
-        blocks = blocks_of(task, model)
+            blocks = blocks_of(task, model)
         if self.group.rank == 0 and self.group.size > 1:
             _question_memory(model, blocks.values(), self.group.size, pager.most_bytes)
         self._root: Any = _Root(model)
         blocks["the model"] = self._root
         self._exchange = Exchange(self.group, list(blocks), in_order=config.reproducible)
         mesh = self.group.mesh(device)
+        marks = [dict(vars(parameter)) for parameter in model.parameters()]
         for number, (name, block) in enumerate(blocks.items()):
-            pager.release(None if block is self._root else block.parameters())
+            pager.release(None if block is self._root else [*block.parameters(), *block.buffers()])
             place(block, config, device)
             self._shard(number, name, block, mesh)
-        self._parameters = dict(model.named_parameters())
+        for parameter, attributes in zip(model.parameters(), marks, strict=True):
+            vars(parameter).update(attributes)  # an optimiser may choose its groups by these
+        self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         return model
 
     def _shard(self, number: int, name: str, block: Any, mesh: Any) -> None:
-        own = [parameter for parameter in block.parameters() if not is_sharded(parameter)]
+        places = [
+            (module, key, parameter)
+            for module in block.modules()
+            for key, parameter in module._parameters.items()
+            if parameter is not None and not is_sharded(parameter)
+        ]
+        own = {parameter for *_, parameter in places}
         whole = {p for p in own if not p.ndim or p.layout != torch.strided}  # they have no rows
         kinds = {p.dtype for p in own if p.requires_grad and p not in whole}
         if len(kinds) > 1 or any(kind.is_complex for kind in kinds):
@@ -76,42 +93,38 @@ class Sharded(Strategy):
                 f"cluster.sharding: {name} trains weights of the types {sorted(map(str, kinds))}, "
                 "and a block must have one real type"
             )
-        for parameter in own:
-            parameter.data = parameter.data if parameter in whole else parameter.data.contiguous()
+        for parameter in own - whole:
+            _retire(parameter, name)
         block.register_forward_hook(_without_views)
         fully_shard(block, mesh=mesh, ignored_params=whole)
+        cut = [(module, key, getattr(module, key)) for module, key, p in places if p not in whole]
         block.set_gradient_divide_factor(1.0)
         block.set_force_sum_reduction_for_comms(True)
         block.set_reduce_scatter_unused_params(True, recurse=False)
         block.set_custom_all_gather(Route(self._exchange.gather, number))
         block.set_custom_reduce_scatter(Route(self._exchange.scatter, number))
-        block.register_forward_pre_hook(partial(self._watch, name))
+        block.register_forward_pre_hook(partial(self._watch, cut))
 
-    def _watch(self, name: str, block: Any, _: Any) -> None:
+    def _watch(self, places: list[tuple[Module, str, Tensor]], *_: Any) -> None:
         """Meets the gathered weights, which FSDP makes once and fills for each pass."""
-        module, prefix = (self._root.model, "") if block is self._root else (block, name)
-        for path, weight in module.named_parameters(prefix):
-            if weight is self._parameters.get(path, weight):  # another block's, or never cut
-                continue
-            self._versions[weight] = path, weight._version, weight.requires_grad
+        for module, key, shard in places:
+            weight: Any = module._parameters[key]
+            self._gathered[weight] = shard, weight._version, weight.requires_grad
             if weight.requires_grad and not weight._post_accumulate_grad_hooks:
-                weight.register_post_accumulate_grad_hook(partial(self._note_use, path))
-
-    def _note_use(self, name: str, _: Tensor) -> None:
-        self._used.add(name)
+                weight.register_post_accumulate_grad_hook(lambda _, p=shard: self._used.add(p))
 
     def _through_root(self, measure: Callable[[], Tensor]) -> Tensor:
-        self._versions.clear()
+        self._gathered.clear()
         with (
             self._recovering(),
             casting_again() if self._config.precision == "bf16" else nullcontext(),
         ):
             loss: Tensor = self._root(measure)
-        for weight, (name, *before) in self._versions.items():
+        for weight, (shard, *before) in self._gathered.items():
             if [weight._version, weight.requires_grad] != before:
                 raise InputError(
-                    f"cluster.sharding: measure() changes, freezes or thaws {name}, which would "
-                    "be lost with the gathered copy. Do that in a ds.Hook."
+                    f"cluster.sharding: measure() changes, freezes or thaws {self._names[shard]}, "
+                    "which would be lost with the gathered copy. Do that in a ds.Hook."
                 )
         self._exchange.meet()
         return loss
@@ -121,21 +134,20 @@ class Sharded(Strategy):
         try:
             yield
         except Exception as error:
-            if "DTensor" in str(error):
-                error.add_note(
-                    "With cluster.sharding, a block's weights are whole only inside its forward. "
-                    "Give the task a sharded_blocks(model) method that leaves out any module "
-                    "whose weights are used elsewhere."
-                )
+            for hint in (hint for sign, hint in _HINTS.items() if sign in str(error)):
+                error.add_note(f"With cluster.sharding, {hint}")
             self.rest()
             raise
 
     def rest(self) -> None:
         self._root.reset_iter_state()
 
+    def for_users_code(self) -> AbstractContextManager[Any]:
+        return AsWhole()
+
     def replicated(self) -> dict[str, Tensor]:
-        named = self._parameters.items()
-        return {name: p for name, p in named if p.layout == torch.strided and not is_sharded(p)}
+        named = self._names.items()
+        return {name: p for p, name in named if p.layout == torch.strided and not is_sharded(p)}
 
     def backward(self, batch: DealtBatch) -> list[Sums]:
         rows: list[Sums] = []
@@ -162,9 +174,10 @@ class Sharded(Strategy):
     @contextmanager
     def _adding(self) -> Iterator[Callable[[Tensor, int], None]]:
         """Yields what adds a round, given this rank's loss and how many ranks' losses count."""
-        exchange, used = self._exchange, set[str]()
-        whole = self.replicated()
-        totals = {name: torch.zeros_like(parameter) for name, parameter in whole.items()}
+        exchange, used = self._exchange, set[Tensor]()
+        totals = {
+            parameter: torch.zeros_like(parameter) for parameter in self.replicated().values()
+        }
 
         def add(loss: Tensor, senders: int) -> None:
             exchange.senders, counts = senders, self.group.rank < senders
@@ -172,28 +185,36 @@ class Sharded(Strategy):
             with self._recovering():
                 torch.autograd.backward(loss if counts else loss * 0)
             exchange.meet()
-            for name, parameter in whole.items():
+            for weight, (shard, *_) in self._gathered.items():
+                if weight.grad is not None:  # FSDP has sent only the last call's
+                    raise InputError(
+                        f"cluster.sharding: the block of {self._names[shard]} runs more than once "
+                        "under a reentrant checkpoint. Pass use_reentrant=False."
+                    )
+            for parameter, total in totals.items():
                 if parameter.grad is not None:
-                    self._used.add(name)
+                    self._used.add(parameter)
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                exchange.add(totals[name].view(1), gradient.expand(self.group.size, 1))
+                exchange.add(total.view(1), gradient.expand(self.group.size, 1))
                 parameter.grad = None
             used.update(self._used if counts else ())
 
         exchange.forget_sums()
         yield add
         exchange.forget_sums()
-        uses = self.group.add_up(torch.tensor([int(name in used) for name in self._parameters]))
-        for (name, parameter), count in zip(self._parameters.items(), uses.tolist(), strict=True):
+        uses = self.group.add_up(
+            torch.tensor([int(parameter in used) for parameter in self._names])
+        )
+        for parameter, count in zip(self._names, uses.tolist(), strict=True):
             # FSDP gives an unused weight zeros, on which it would decay.
-            parameter.grad = totals.get(name, parameter.grad) if count else None
+            parameter.grad = totals.get(parameter, parameter.grad) if count else None
 
     def own_norm(self, loss: Tensor) -> float:
-        for parameter in self._parameters.values():  # the model has gathered ones in their place
+        for parameter in self._names:  # the model has gathered ones in their place
             parameter.grad = None
         with self._adding() as add:
             add(loss, 1)
-        gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
+        gradients = [p.grad for p in self._names if p.grad is not None]
         return float(self.norm(gradients)) if gradients else 0.0
 
     @torch.no_grad()
@@ -217,6 +238,24 @@ class _Root(Module):
 
     def forward(self, measure: Callable[[], Tensor]) -> Tensor:
         return measure()
+
+
+def _retire(parameter: Tensor, block: str) -> None:
+    """FSDP is about to put another object in its place, and what holds this one would not know."""
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        raise InputError(
+            f"cluster.sharding: a weight of {block} has a gradient hook, which its shard would lose"
+        )
+
+    def refuse(_: Tensor) -> None:
+        raise InputError(
+            f"cluster.sharding: a weight of {block} is used through a reference that model() kept, "
+            "such as a plain list, and would not be trained. Read it from its module each time."
+        )
+
+    parameter.data = parameter.data.contiguous()
+    if parameter.requires_grad:
+        parameter.register_hook(refuse)
 
 
 def _question_memory(model: Module, blocks: Iterable[Module], ranks: int, grown: int) -> None:

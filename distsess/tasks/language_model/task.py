@@ -68,6 +68,10 @@ class LanguageModel(TextTask):
         check_room_for(self._parameters, "task.model")
         return Network(self.vocabulary, self.options.model)
 
+    def sharded_blocks(self, model: Any) -> list[Any]:
+        """It has none: the layers run once for each segment, and micro-batches differ in those."""
+        return []
+
     def texts(self, path: str) -> Iterator[str]:
         return map(str.strip, read_text(path, self.options.encoding))
 

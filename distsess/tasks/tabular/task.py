@@ -93,6 +93,10 @@ class Tabular(Task):
     def collate(self, samples: TableBatch) -> TableBatch:
         return samples
 
+    def sharded_blocks(self, model: Any) -> list[Any] | None:
+        """Our own network has none: a sparse input reads its layer's weight directly."""
+        return None if self.options.factory else []
+
     def model(self) -> torch.nn.Module:
         inputs = dict(self.schema.inputs)
         targets = {target.name: target.width for target in self.schema.targets}
