@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from safetensors.torch import save_file
 
 from distsess.candidate import StoredRun
 from distsess.engine.outline import NoOutlineError, outline_model
-from distsess.engine.streaming import dense_entries, entry_of
+from distsess.engine.streaming import dense_entries, entry_of, outlined
+from distsess.engine.weights import misfits
 from distsess.errors import InputError
 from distsess.tasks.protocols import ExportsHuggingFace
 
@@ -25,6 +27,10 @@ FILE_BYTES = 2 * 10**9
 
 def write_safetensors(stored: StoredRun, folder: Path) -> None:
     """Tied weights are written under each name, so that a plain `load_state_dict` takes them."""
+    with suppress(NoOutlineError):
+        model = outline_model(stored.task, stored.config, stored.task.seed)
+        if misfits(model, outlined(stored.weights)):
+            stored.load("cpu")  # refuses them, unless a module adapts what looks like a misfit
     sizes = _sizes(stored)
     if others := [name for name in stored.weights.structure["model"] if name not in sizes]:
         raise InputError(f"safetensors holds only dense tensors, and {others[0]} is not one")

@@ -55,10 +55,13 @@ def test_several_ranks_pieces_are_exported_and_loaded_a_part_at_a_time(tmp_path,
     expected = ds.load(run, task).state_dict()
     size = sum(tensor.nbytes for tensor in expected.values())
     monkeypatch.setattr(tensor_files, "FILE_BYTES", size // 8)
+    outline.outline_model(task, toy.settings(run), 1)  # its imports would count as memory
     assert most_bytes_read_by(lambda: export_run(str(run), out, "safetensors", task)) < size / 2
     assert most_bytes_read_by(lambda: ds.load(run, task)) < size / 2
     torch.testing.assert_close(tensors_in(out), expected, rtol=0, atol=0)
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+    with pytest.raises(ds.InputError, match="does not fit the stored weights"):
+        export_run(str(run), tmp_path / "other", "safetensors", Stacked())
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
