@@ -59,6 +59,15 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
+@pytest.fixture(autouse=True)
+def _quick_starts(request, monkeypatch):
+    """A rehearsal's fork would double most quick tests. The slow and cluster ones keep it."""
+    if request.path.name != "test_rehearsal.py" and not {"slow", "cluster"} & {*request.keywords}:
+        from distsess.engine.rehearsal import Findings  # after the environment is set
+
+        monkeypatch.setattr("distsess.worker.assembly.rehearse_task", lambda *_: Findings())
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["DISTSESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -8,8 +8,8 @@ import distsess as ds
 from distsess.engine import outline
 from distsess.formats import memory
 from distsess.planning import sizes
+from distsess.planning.dry_run import try_run
 from distsess.planning.prepare import prepare
-from distsess.planning.rehearse import rehearse
 from distsess.store.record import read_run
 from tests.support.toy import settings, train
 from tests.tasks.test_causal_lm import prepared
@@ -46,7 +46,7 @@ def named(**arguments):
 
 
 def dry_run(folder, task=None, **changes):
-    return rehearse(settings(folder / "run", task=named(**task or {}), **changes), fresh=False)
+    return try_run(settings(folder / "run", task=named(**task or {}), **changes), fresh=False)
 
 
 @pytest.mark.parametrize(

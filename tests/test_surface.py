@@ -12,7 +12,7 @@ from distsess.cli.app import app
 from distsess.control import result
 from distsess.formats.cntk_writer import Layout
 from distsess.formats.vocabulary import Vocabulary
-from distsess.planning.rehearse import FirstWindow, Rehearsal
+from distsess.planning.dry_run import FirstWindow, Rehearsal
 from distsess.verify import Check, Verification
 from docs.generate_configuration import choices_of, sections
 

@@ -103,10 +103,10 @@ def _printing_failure(run_dir: str) -> Iterator[None]:
 def _print_plan(config: "Config", fresh: bool, amend: bool, as_json: bool) -> None:
     import yaml
 
-    from distsess.planning.rehearse import rehearse
+    from distsess.planning.dry_run import try_run
 
     with results_only():
-        plan = dict(rehearse(config, fresh, amend))
+        plan = dict(try_run(config, fresh, amend))
     if as_json:
         print_json(plan)
     else:

@@ -27,7 +27,7 @@ class NoOutlineError(InputError):
 def outline_model(task: Task, config: Config, seed: int) -> Module:
     """With its large weights on the meta device, where they have a shape and a type only."""
     try:
-        with _weights_on_meta() as loaded, _loading_in_turn():
+        with _weights_on_meta() as loaded, loading_in_turn():
             model = new_model(task, seed, torch.device("cpu"))
     except Exception as error:
         if not re.search(r"\b[Mm]eta\b", str(error)):
@@ -102,7 +102,7 @@ def _weights_on_meta() -> Iterator[set[Parameter]]:
 
 
 @contextmanager
-def _loading_in_turn() -> Iterator[None]:
+def loading_in_turn() -> Iterator[None]:
     """transformers would read all the weights ahead, on threads."""
     name = "HF_DEACTIVATE_ASYNC_LOAD"
     was_set = name in os.environ

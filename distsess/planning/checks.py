@@ -14,10 +14,13 @@ from distsess.errors import InputError
 
 
 def check_methods(task: Task) -> None:
-    """`self.model = ...` is a habit from other trainers, and here it hides a method."""
+    """`self.model = ...` is a habit from other trainers, and here it hides a method.
+
+    `sharded_blocks` is newer than users' tasks, which may have that name for something else.
+    """
     for name in (name for name, value in vars(Task).items() if callable(value)):
         value = getattr(task, name)
-        if not callable(value) or isinstance(value, torch.nn.Module):
+        if name != "sharded_blocks" and (not callable(value) or isinstance(value, torch.nn.Module)):
             raise InputError(
                 f"task: {type(task).__name__}.{name} is a {type(value).__name__}, which hides the "
                 f"method Task.{name}(). Give that attribute another name."

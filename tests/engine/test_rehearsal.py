@@ -26,8 +26,8 @@ from torch.utils.data import TensorDataset
 import distsess as ds
 from distsess.children import Child
 from distsess.engine.rehearsal import PATIENT_SECONDS, Findings, rehearse_task
+from distsess.planning.dry_run import try_run
 from distsess.planning.prepare import prepare
-from distsess.planning.rehearse import rehearse
 from distsess.verify import verify
 from distsess.worker import assembly
 from tests.engine import kinds
@@ -231,7 +231,7 @@ def test_only_the_first_start_and_a_dry_run_warn(tmp_path, capsys):
     for updates in (1, 2):
         train(tmp_path / "run", Negatives(), **BRIEF | {"stop": {"max_updates": updates}})
         assert capsys.readouterr().err.count("ds.gather") == (updates == 1)
-    rehearse(settings(tmp_path / "dry", task=f"{__name__}:Keeps"), fresh=False)
+    try_run(settings(tmp_path / "dry", task=f"{__name__}:Keeps"), fresh=False)
     assert "ds.Rows" in capsys.readouterr().err
 
 
@@ -426,7 +426,7 @@ class NeedsItsThread(Sound):
 def test_an_obstacle_is_told_by_a_dry_run_and_stops_no_run(tmp_path, capsys):
     assert train(tmp_path / "run", NeedsItsThread(), **BRIEF).state == "finished"
     assert "warning" not in capsys.readouterr().err
-    rehearse(settings(tmp_path / "dry", task=f"{__name__}:NeedsItsThread"), fresh=False)
+    try_run(settings(tmp_path / "dry", task=f"{__name__}:NeedsItsThread"), fresh=False)
     assert "no thread here" in capsys.readouterr().err
 
 

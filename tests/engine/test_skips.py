@@ -14,7 +14,7 @@ from distsess.engine import guard
 from distsess.engine.buffers import KeptBuffers
 from distsess.engine.weights import unpacked
 from distsess.feed.seeding import seed_generators
-from distsess.planning.rehearse import rehearse
+from distsess.planning.dry_run import try_run
 from distsess.store.record import read_run
 from distsess.store.snapshot import read_snapshot
 from distsess.tracking.picture import draw
@@ -349,7 +349,7 @@ class FirstIsNan(Rows):
 def test_a_dry_run_fails_only_where_the_run_would(tmp_path, capsys):
     def dry_run(samples, **changes):
         task = {"name": f"{__name__}:FirstIsNan", "samples": samples}
-        return rehearse(settings(tmp_path / "run", task=task, **IN_ORDER, **changes), fresh=False)
+        return try_run(settings(tmp_path / "run", task=task, **IN_ORDER, **changes), fresh=False)
 
     assert dry_run(48)["action"] == "start"
     assert "will be skipped: its loss or gradient on training sample 0" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from distsess.engine.group import Group
+from distsess.engine.outline import loading_in_turn
 from distsess.errors import InputError
 from distsess.feed.cut import share
 
@@ -64,7 +65,8 @@ class Pager(TorchFunctionMode):
         collected = gc.isenabled()
         gc.disable()  # or a discarded weight would go at another moment on each rank
         try:
-            with register_module_parameter_registration_hook(self._registered), self:
+            watch = register_module_parameter_registration_hook(self._registered)
+            with watch, loading_in_turn(), self:
                 yield
             gc.collect()
         finally:

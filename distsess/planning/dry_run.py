@@ -60,7 +60,7 @@ class Rehearsal(TypedDict):
     config: dict[str, Any]
 
 
-def rehearse(config: Config, fresh: bool, amend: bool = False) -> Rehearsal:
+def try_run(config: Config, fresh: bool, amend: bool = False) -> Rehearsal:
     with Console():
         prepared = prepare(config, None, (), fresh, amend, thorough=True)
         for warning in (*prepared.damage, *prepared.surprises):
