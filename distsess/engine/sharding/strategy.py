@@ -64,6 +64,10 @@ class Sharded(Strategy):
             blocks = blocks_of(task, model)
         if self.group.rank == 0 and self.group.size > 1:
             _question_memory(model, blocks.values(), self.group.size, pager.most_bytes)
+        for module in model.modules():
+            if isinstance(module, torch.nn.RNNBase):
+                # cuDNN's would move the weights out of the memory that each gather fills.
+                vars(module)["flatten_parameters"] = lambda: None
         self._root: Any = _Root(model)
         blocks["the model"] = self._root
         self._exchange = Exchange(self.group, list(blocks), in_order=config.reproducible)
