@@ -28,7 +28,7 @@ ALWAYS |= {"samples in train", "samples in validation", "other files"}
     [
         ({"test": {"batch_size": {"0 samples": 2}}, "validation": {"batch_size": 2}}, set()),
         ({"optimizer": {"eps": 0.1}}, {"optimizer.eps"}),
-        ({"reproducible": True}, {"cluster.threads", "batch.micro_size"}),
+        ({"reproducible": True}, {"cluster.threads", "cluster.sharding", "batch.micro_size"}),
         (
             {"validation": {"batch_size": 2, "confidence": 0.9}},
             {"validation.batch_size", "validation.epoch_size"},

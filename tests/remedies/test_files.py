@@ -179,7 +179,7 @@ def test_a_warning_about_a_column_is_heeded_after_the_run_began(
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if message in line]
     assert "--fresh" in warning
     assert fitted(table(tmp_path, "t.csv", content, **remedy), fresh=True) != first
-    assert "warning:" not in capsys.readouterr().err
+    assert message not in capsys.readouterr().err
 
 
 def test_a_column_is_left_out_for_a_test_file_that_comes_later(tmp_path):
