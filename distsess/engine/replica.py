@@ -166,4 +166,3 @@ class Replica:
 
     def close(self) -> None:
         self._batches.close()
-        self.group.close()

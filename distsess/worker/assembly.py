@@ -56,7 +56,10 @@ def work(
         if rehearses and not list_commits(folder)[0].commit:
             # With no group yet, a collective of the task's own cannot leave this rank waiting.
             rehearse_task(job.plan, job.task, datasets, BRIEF_SECONDS, host.interruption).warn()
-        with closing(Replica(job.plan, job.task, datasets, join(), device, job.hooks)) as replica:
+        with (
+            closing(join()) as group,
+            closing(Replica(job.plan, job.task, datasets, group, device, job.hooks)) as replica,
+        ):
             vault = Vault(replica, folder, config.origin)
             if rank == 0:
                 _lead(job, replica, vault, host, folder)

@@ -404,6 +404,7 @@ class Twice(Aliased):
 def test_those_that_cannot_work_are_refused(tmp_path, kind, cause):
     with pytest.raises(ds.InputError, match=cause):
         go(tmp_path / "sharded", kind(), **FULL)
+    assert not torch.distributed.is_initialized()  # the caller may want a group of their own
     if kind is not Masked:
         go(tmp_path / "sharded", kind(mended=True), **FULL)
         go(tmp_path / "whole", kind(mended=True))
