@@ -55,7 +55,9 @@ def work(
         rehearses = rank == 0 and not job.rehearsed and not config.cluster.sharding
         if rehearses and not list_commits(folder)[0].commit:
             # With no group yet, a collective of the task's own cannot leave this rank waiting.
-            rehearse_task(job.plan, job.task, datasets, BRIEF_SECONDS, host.interruption).warn()
+            host.still_alive()
+            seconds = min(BRIEF_SECONDS, config.cluster.timeout.amount / 2)
+            rehearse_task(job.plan, job.task, datasets, seconds, host.interruption).warn()
         with (
             closing(join()) as group,
             closing(Replica(job.plan, job.task, datasets, group, device, job.hooks)) as replica,

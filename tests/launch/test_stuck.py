@@ -58,9 +58,16 @@ def once_hanging(folder, act):
     ],
 )
 def test_the_timeout_ends_a_worker_wherever_it_hangs(tmp_path, place, how, said):
-    task = Hanging(place, how, spared=os.getpid())
+    task = Hanging(place, how, spared=os.getpid(), always=True)
     with pytest.raises(ds.RunError, match=rf"cluster\.timeout, 1.5 seconds: rank 0 was {said}"):
         train_on(1, tmp_path / "run", task, cluster={"timeout": "1.5 seconds"})
+
+
+def test_a_rehearsal_that_hangs_does_not_use_up_the_timeout(tmp_path):
+    task = Hanging("model", spared=os.getpid())
+    changes = {"cluster": {"timeout": "2.4 seconds"}, "stop": {"max_updates": 1}}
+    assert train_on(1, tmp_path / "run", task, **changes).state == "finished"
+    assert (tmp_path / "hanging").exists()
 
 
 def test_a_save_that_outlasts_the_timeout_is_named_and_a_longer_timeout_allows_it(tmp_path):

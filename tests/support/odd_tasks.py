@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
@@ -43,12 +44,12 @@ class Hanging(Toy):
 
     steps = 0
 
-    def __init__(self, place="step", how="sleep", spared=None):
+    def __init__(self, place="step", how="sleep", spared=None, always=False):
         super().__init__()
-        self.place, self.how, self.spared = place, how, spared
+        self.place, self.how, self.spared, self.always = place, how, spared, always
 
     def reach(self, place):
-        if place == self.place and os.getpid() != self.spared and once("hung"):
+        if place == self.place and os.getpid() != self.spared and (self.always or once("hung")):
             hang(self.how)
 
     def __setstate__(self, state):
@@ -78,10 +79,10 @@ class StuckLoader(Toy):
 
 
 class Slow(Toy):
-    """Sleeps in each forward pass for as long as the file `pause` says."""
+    """Sleeps for as long as the file `pause` says in each forward pass but the rehearsal's."""
 
     def measure(self, model, batch):
-        if Path("pause").exists():
+        if Path("pause").exists() and (torch.is_grad_enabled() or not model.training):
             Path("pausing").touch()
             time.sleep(float(Path("pause").read_text() or 0))
         return super().measure(model, batch)
