@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import distsess as ds
@@ -168,7 +169,7 @@ def test_a_resume_prints_where_it_goes_on(tmp_path, capsys, updates, place):
         steps = 0
 
         def measure(self, model, batch):
-            self.steps += model.training
+            self.steps += torch.is_grad_enabled()  # which it is not in the rehearsal
             if self.steps == updates and once(tmp_path / "stopped"):
                 signal.raise_signal(signal.SIGTERM)
             return super().measure(model, batch)

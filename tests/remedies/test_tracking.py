@@ -17,7 +17,7 @@ def test_a_deleted_experiment_or_run(tmp_path):
 
     def opened(experiment):
         config = story.config(tracking={"experiment": experiment})
-        return MlflowRun(uri, "id", ["sender"], config, began=1.0).open()
+        return MlflowRun(uri, "id", ["sender"], config, began=1.0, attributes={}).open()
 
     run_id, client = opened("old"), MlflowClient(uri)
     client.delete_run(run_id)
