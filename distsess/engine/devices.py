@@ -58,6 +58,6 @@ def _tune_malloc(keep_freed: bool) -> None:
     if platform.libc_ver()[0] == "glibc":
         # Ray trains on a thread, whose heaps ignore the trim threshold and heed only the pad.
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        megabytes = (512, 64, 32) if keep_freed else (16, 1, 1)
+        megabytes = (512, 64, 32) if keep_freed else (32, 8, 2)
         for option, size in zip((trim_threshold, top_pad, mmap_threshold), megabytes, strict=True):
             ctypes.CDLL(None).mallopt(option, size * 2**20)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from distsess.engine.memory import empty
 from distsess.errors import RunError
 
 T = TypeVar("T")
@@ -116,8 +117,9 @@ class Group:
         """Sends row r to rank r. Returns the row that each rank sent to this one."""
         if self.size == 1:
             return rows
-        rows = rows.contiguous()
-        received = torch.empty_like(rows)
+        received = empty(rows.shape, rows.dtype, rows.device)
+        if not rows.is_contiguous():
+            rows = empty(rows.shape, rows.dtype, rows.device).copy_(rows)
         with _collective():
             dist.all_to_all_single(received, rows, group=self._peers)
         return received

@@ -1,12 +1,15 @@
-"""Large blocks of host memory that are used again and again."""
+"""Large blocks of host memory, without the cost of faulting them in page by page."""
 
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 _CACHE_LINE = 64
+_HUGE_PAGES_FROM = 2**22
 
 
 class Reserve:
@@ -31,6 +34,14 @@ class Reserve:
         loan = np.frombuffer(self._memory.data, np.uint8, size)
         self._loan = weakref.ref(loan)
         return loan
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """As `torch.empty`, but a large one on the host is in huge pages, and cannot be resized."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGES_FROM:
+        return torch.empty(*shape, dtype=dtype, device=device)
+    return torch.from_numpy(_aligned(size)).view(dtype).view(*shape)
 
 
 def _aligned(size: int) -> NDArray[np.uint8]:

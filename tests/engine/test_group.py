@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import distsess as ds
 from distsess.engine.group import Group, LostPeerError, naming_lost_peers, use_interface_of
+from distsess.engine.memory import empty
 from distsess.errors import one_line
 from tests.engine import kinds
 from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go
@@ -133,3 +134,12 @@ def test_a_task_may_use_the_default_group(tmp_path):
 
     go(tmp_path, Talkative(), workers=2, callbacks=[check])
     assert_trained_as_by_a_plain_loop(tmp_path, Talkative)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("columns", [0, 5, 2**20 + 1])
+def test_an_exchanges_buffer_is_laid_out_as_torchs_own(dtype, columns):
+    ours = empty((3, columns), dtype, torch.device("cpu"))
+    theirs = torch.empty(3, columns, dtype=dtype)
+    assert (ours.shape, ours.stride(), ours.dtype) == (theirs.shape, theirs.stride(), dtype)
+    assert ours.data_ptr() % 64 == 0  # vectorised sums may round by the alignment

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distsess.engine.group import Group
+from distsess.engine.memory import empty
 from distsess.errors import InputError
 
 _BYTES_AT_ONCE = 2**24
@@ -76,7 +77,7 @@ class Route:
         self._send, self._block = send, block
 
     def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+        return empty(size, dtype, device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         self._send(self._block, output_tensor, input_tensor)
