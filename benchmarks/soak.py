@@ -30,8 +30,8 @@ from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from distsess.tracking.console import Console
 
-LONGEST_LIFE = {False: 0.3, True: 1.5}
-"""In seconds, without and with sharding, under which an update of so small a model is slower."""
+LONGEST_LIFE = 0.2
+"""As a share of the unbroken run's time, so that a slow machine gets on between kills too."""
 
 
 def config_for(run_dir: Path, seed: int, workers: int) -> ds.Config:
@@ -101,10 +101,11 @@ def main() -> None:
             seed = seen["runs"] = seen["runs"] + 1
             unbroken, soaked = Path(scratch, f"unbroken{seed}"), Path(scratch, f"soaked{seed}")
             attempt(config_for(unbroken, seed, 1), None, 0)
+            longest = LONGEST_LIFE * read_run(str(unbroken)).result.spent.seconds
             committed, workers = 0, 0
             while True:
                 before, workers = workers, draw.randint(1, 3)
-                life = draw.uniform(0.001, LONGEST_LIFE[seed % 2 == 0])
+                life = draw.uniform(0.001, longest)
                 if on_ray := (seen["kills"] + 1) % options.ray_every == 0:
                     attempt_on_ray(config_for(soaked, seed, workers := max(workers, 2)), life)
                 else:
