@@ -26,6 +26,7 @@ from distsess.launch.processes import Processes, WorkerDiedError
 from distsess.planning.prepare import prepare
 from distsess.session import run
 from distsess.store.folder import Folder
+from distsess.store.manifest import Stamp
 from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from distsess.tracking.console import Console
@@ -86,6 +87,11 @@ def attempt_on_ray(config: ds.Config, life: float) -> None:
         driver.kill()
 
 
+def has_later_files(folder: Folder, commit: Stamp) -> bool:
+    stamps = map(Stamp.of, folder.names("snapshots") + folder.names("history"))
+    return any(stamp > commit for stamp in stamps if stamp)
+
+
 def outcome(run_dir: Path) -> tuple[object, ...]:
     result = read_run(str(run_dir)).result
     return result.state, result.weights_sha256, result.validations, result.rollbacks
@@ -121,7 +127,7 @@ def main() -> None:
                 committed = last.manifest.state.spent.updates
                 seen["kills"] += 1
                 seen["kills on Ray"] += on_ray
-                seen["kills inside a commit"] += bool(last.problems)
+                seen["kills inside a commit"] += has_later_files(Folder(str(soaked)), last.stamp)
                 seen["resizes"] += before not in (0, workers)
             assert outcome(soaked) == outcome(unbroken), f"run {seed} differs"
             seen["sharded runs"] += seed % 2 == 0
