@@ -238,7 +238,7 @@ class Hoarding(kinds.Base):
         return nn.Sequential(nn.Linear(4, 1024), *wide, nn.Linear(1024, 1))
 
     def model(self):
-        strategy.SPARE_BYTES, paging.WHOLE_BYTES = 2**22, 0
+        strategy.SPARE_BYTES, paging.WHOLE_BYTES = 24 * 2**20, 0  # malloc keeps some in hand
         model = self.net()
         model.load_state_dict(torch.load(self.path, mmap=self.mapped))
         return model
