@@ -30,6 +30,14 @@ def own_rows(count: int, mesh: Any) -> range:
     return range(min(each * rank, count), min(each * (rank + 1), count))
 
 
+def rows_differ(whole: Tensor, sharded: Any) -> Tensor:
+    """Whether this rank's rows of `whole` have other bits than its shard. No GPU is waited for."""
+    rows = own_rows(len(sharded), sharded.device_mesh)
+    bits = {1: torch.uint8, 2: torch.int16}.get(whole.element_size(), torch.int32)
+    copied, own = whole.detach()[rows.start : rows.stop], local(sharded)
+    return (copied.reshape(-1).view(bits) != own.reshape(-1).view(bits)).any()
+
+
 def is_cut_by_rows(tensor: Any) -> bool:
     (placement,) = tensor.placements
     rows = own_rows(len(tensor), tensor.device_mesh) if placement.is_shard(0) else None

@@ -62,6 +62,11 @@ class Exchange:
             return
         names = ["the end of its pass", *self._blocks]
         first, second = (names[places[rank] % len(names)] for rank in (0, other))
+        if first == second:
+            raise InputError(
+                f"cluster.sharding: rank 0 and rank {other} have frozen different weights of block "
+                f"{first}. Freeze and thaw in a ds.Hook."
+            )
         raise InputError(
             f"cluster.sharding: rank 0 is at {first} while rank {other} is at {second}, and every "
             "worker must run and train the same blocks in the same order. Give the task a "

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from distsess.engine.sharding.casts import casting_again
 from distsess.engine.sharding.exchange import Exchange, Route
 from distsess.engine.sharding.norm import exact_norm
 from distsess.engine.sharding.paging import Pager
-from distsess.engine.shards import is_sharded, local
+from distsess.engine.shards import is_sharded, local, rows_differ
 from distsess.engine.strategy import Strategy
 from distsess.engine.task import Task
 from distsess.errors import InputError
@@ -50,8 +50,10 @@ class Sharded(Strategy):
     def __init__(
         self, plan: Plan, task: Task, hooks: Sequence[Hook], group: Group, device: torch.device
     ) -> None:
-        self._gathered: dict[Tensor, tuple[Tensor, int, bool]] = {}
-        """The weights of this pass, each with its shard, and its version and flag as gathered."""
+        self._gathered: dict[Tensor, tuple[Tensor, int]] = {}
+        """The weights of this pass, each with its shard and its version as gathered."""
+        self._changed: dict[Tensor, Tensor] = {}
+        """By shard, whether a pass since the last update has changed the gathered copy's rows."""
         self._used: set[Tensor] = set()
         super().__init__(plan, task, hooks, group, device)
         check_sharded(self.state.optimizers.members, plan.config.reproducible)
@@ -99,9 +101,12 @@ class Sharded(Strategy):
             )
         for parameter in own - whole:
             _retire(parameter, name)
+        cut: list[tuple[Module, str, Tensor]] = []
+        # Before FSDP's own hook, which frees the gathered weights.
+        block.register_forward_hook(partial(self._compare, cut))
         block.register_forward_hook(_without_views)
         fully_shard(block, mesh=mesh, ignored_params=whole)
-        cut = [(module, key, getattr(module, key)) for module, key, p in places if p not in whole]
+        cut += [(module, key, getattr(module, key)) for module, key, p in places if p not in whole]
         block.set_gradient_divide_factor(1.0)
         block.set_force_sum_reduction_for_comms(True)
         block.set_reduce_scatter_unused_params(True, recurse=False)
@@ -113,9 +118,21 @@ class Sharded(Strategy):
         """Meets the gathered weights, which FSDP makes once and fills for each pass."""
         for module, key, shard in places:
             weight: Any = module._parameters[key]
-            self._gathered[weight] = shard, weight._version, weight.requires_grad
+            self._gathered[weight] = shard, weight._version
             if weight.requires_grad and not weight._post_accumulate_grad_hooks:
                 weight.register_post_accumulate_grad_hook(lambda _, p=shard: self._used.add(p))
+
+    def _compare(self, places: list[tuple[Module, str, Tensor]], *_: Any) -> None:
+        """The version misses a change through `.data`, and one in the user's own pre-hook."""
+        for module, key, shard in places:
+            differs = rows_differ(getattr(module, key), shard)
+            self._changed[shard] = differs | self._changed.get(shard, False)
+
+    def _refuse_change(self, shard: Tensor) -> NoReturn:
+        raise InputError(
+            f"cluster.sharding: measure() changes, freezes or thaws {self._names[shard]}, "
+            "which would be lost with the gathered copy. Do that in a ds.Hook."
+        )
 
     def _through_root(self, measure: Callable[[], Tensor]) -> Tensor:
         self._gathered.clear()
@@ -124,12 +141,9 @@ class Sharded(Strategy):
             casting_again() if self._config.precision == "bf16" else nullcontext(),
         ):
             loss: Tensor = self._root(measure)
-        for weight, (shard, *before) in self._gathered.items():
-            if [weight._version, weight.requires_grad] != before:
-                raise InputError(
-                    f"cluster.sharding: measure() changes, freezes or thaws {self._names[shard]}, "
-                    "which would be lost with the gathered copy. Do that in a ds.Hook."
-                )
+        for weight, (shard, version) in self._gathered.items():
+            if weight._version != version or weight.requires_grad != shard.requires_grad:
+                self._refuse_change(shard)
         self._exchange.meet()
         return loss
 
@@ -189,7 +203,7 @@ class Sharded(Strategy):
             with self._recovering():
                 torch.autograd.backward(loss if counts else loss * 0)
             exchange.meet()
-            for weight, (shard, *_) in self._gathered.items():
+            for weight, (shard, _) in self._gathered.items():
                 if weight.grad is not None:  # FSDP has sent only the last call's
                     raise InputError(
                         f"cluster.sharding: the block of {self._names[shard]} runs more than once "
@@ -206,12 +220,13 @@ class Sharded(Strategy):
         exchange.forget_sums()
         yield add
         exchange.forget_sums()
-        uses = self.group.add_up(
-            torch.tensor([int(parameter in used) for parameter in self._names])
-        )
-        for parameter, count in zip(self._names, uses.tolist(), strict=True):
+        mine = [(int(p in used), int(self._changed.pop(p, 0))) for p in self._names]
+        counts = self.group.add_up(torch.tensor(mine)).tolist()
+        for parameter, (uses, changes) in zip(self._names, counts, strict=True):
+            if changes:
+                self._refuse_change(parameter)
             # FSDP gives an unused weight zeros, on which it would decay.
-            parameter.grad = totals.get(parameter, parameter.grad) if count else None
+            parameter.grad = totals.get(parameter, parameter.grad) if uses else None
 
     def own_norm(self, loss: Tensor) -> float:
         for parameter in self._names:  # the model has gathered ones in their place
