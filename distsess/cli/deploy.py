@@ -12,6 +12,7 @@ from distsess.errors import InputError, RunError
 from distsess.redaction import redact
 
 _COMMAND_NOT_FOUND = 127
+_KILLED_UNDER_A_SHELL = 137
 
 
 def submit(
@@ -58,6 +59,9 @@ def _exit_as_the_job_did(job_id: str, status: int | None) -> None:
         raise InputError("distsess is not installed on the cluster, or not on the PATH of its Ray")
     if status < 0:
         raise RunError(f"job {job_id} was killed by signal {-status}; submit it again to resume")
+    if status == _KILLED_UNDER_A_SHELL:
+        _show(f"job {job_id} was killed by signal 9; submit it again to resume\n")
+        raise typer.Exit(status)
     ignores = [name for name in (".gitignore", ".rayignore") if Path(name).exists()]
     if ignores and status not in (0, INTERRUPTED):
         _show(f"note: files named in {' and '.join(ignores)} were not sent with the job\n")
