@@ -2,10 +2,12 @@
 
 import http.server
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import threading
+import time
 import zipfile
 from unittest import mock
 
@@ -15,11 +17,19 @@ from ray._private.runtime_env.packaging import create_package
 
 from distsess.errors import InputError
 from distsess.launch.ray import jobs as ray_jobs
+from distsess.store.folder import Folder
+from distsess.store.lease import read_holder
 from distsess.store.record import read_run
 from tests.deploy.jobs import submitter_script
 from tests.deploy.project import Project
 from tests.support.outside import free_port
 from tests.support.ray_cluster import Cluster, send_signal
+
+RESET_EVERYTHING = """
+table inet cut {
+    chain out { type filter hook output priority 0; oifname eth0 reject with tcp reset; }
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +86,34 @@ def test_a_submitted_run_saves_on_ctrl_c_and_a_manifests_entrypoint_finishes_it(
 
     again = laptop.run(*submit(cluster), **here)
     assert again.returncode == 0 and len(project.events("Started")) == 2, again.stderr
+
+
+@pytest.mark.cluster
+@pytest.mark.timeout(900)
+def test_the_remedies_for_a_url_a_killed_job_and_a_lost_connection(cluster, project):
+    laptop, here = cluster.machine(), {"cwd": project.folder}
+    url = f"cluster.address={cluster.dashboard}"
+    refused = laptop.run("distsess", "train", "config.yaml", url, **here)
+    assert "use `distsess submit`" in refused.stderr
+
+    process = laptop.start(*submit(cluster, url), stderr=subprocess.PIPE, **here)
+    project.wait_for(process, "Trained", updates=3)
+    cluster.head.shell(f"kill -KILL {read_holder(Folder(str(project.run_dir))).pid}")
+    log = process.communicate(timeout=120)[1]
+    assert "killed by signal 9; submit it again" in log, log
+
+    killed_at = time.time()
+    process = laptop.start(*submit(cluster, url), stderr=subprocess.PIPE, **here)
+    resumed = project.wait_for(process, "Started", after=killed_at)
+    project.wait_for(process, "Trained", after=resumed["time"])
+    laptop.shell(f"nft -f - <<<'{RESET_EVERYTHING}'")
+    project.hurry()
+    log = process.communicate(timeout=120)[1]
+    laptop.shell("nft delete table inet cut")
+    advice = re.search("may still be running; see `(.*)`", log)
+    assert advice, log
+    assert "Finished" in laptop.run(*shlex.split(advice[1])).stdout
+    assert read_run(str(project.run_dir)).result.weights_sha256 == project.unbroken_sha256()
 
 
 @pytest.mark.cluster
