@@ -3,9 +3,12 @@
 import threading
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import distsess as ds
 from distsess import s3
+from distsess.export.formats import export_run
 from distsess.store import lease
 from distsess.store.folder import Folder
 from distsess.store.record import read_run
@@ -28,6 +31,10 @@ def test_each_rank_of_a_sharded_run_stores_and_fetches_its_rows(server, tmp_path
     killed_on(2, run, lambda event: event.spent.updates > 9, **changes)
     assert essence(train_on(3, run, **changes)) == essence(train(tmp_path, **changes))
     assert any(name.endswith("-rank2.h5") for name in Folder(run).names("snapshots"))
+    export_run(run, out := tmp_path / "exported", "safetensors", Toy())
+    (file,) = out.glob("*.safetensors")
+    expected = ds.load(tmp_path, Toy()).state_dict()
+    torch.testing.assert_close(load_file(file), expected, rtol=0, atol=0)
 
 
 def test_kill_resize_damage_and_load(server, unbroken, capsys):
