@@ -51,6 +51,10 @@ def _show(text: str) -> None:
     print(redact(text), end="", file=sys.stderr, flush=True)
 
 
+def _killed(job_id: str, signal: int) -> str:
+    return f"job {job_id} was killed by signal {signal}; submit it again to resume"
+
+
 def _exit_as_the_job_did(job_id: str, status: int | None) -> None:
     if status is None:
         _show(f"job {job_id} was stopped; submit it again to resume\n")
@@ -58,9 +62,9 @@ def _exit_as_the_job_did(job_id: str, status: int | None) -> None:
     if status == _COMMAND_NOT_FOUND:
         raise InputError("distsess is not installed on the cluster, or not on the PATH of its Ray")
     if status < 0:
-        raise RunError(f"job {job_id} was killed by signal {-status}; submit it again to resume")
+        raise RunError(_killed(job_id, -status))
     if status == _KILLED_UNDER_A_SHELL:
-        _show(f"job {job_id} was killed by signal 9; submit it again to resume\n")
+        _show(f"{_killed(job_id, 9)}\n")
         raise typer.Exit(status)
     ignores = [name for name in (".gitignore", ".rayignore") if Path(name).exists()]
     if ignores and status not in (0, INTERRUPTED):

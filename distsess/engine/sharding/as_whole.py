@@ -19,6 +19,7 @@ _WRITE = {
     *("__setitem__", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"),
     "kaiming_uniform_",
 }
+# These share memory with their tensor, yet torch does not count them as its views.
 _ALIASES = Tensor.detach, Tensor.data.__get__  # type: ignore[attr-defined]
 
 
@@ -40,21 +41,29 @@ class AsWhole(TorchFunctionMode):
         for view, version in views:
             if view._version != version:
                 self._write_back(view)
-        if args and is_sharded(source := args[0]):
-            base = source if source._base is None else source._base
-            is_alias = source in self._views and function in _ALIASES
-            for number, view in enumerate(tree_leaves(result)):
-                is_new = is_sharded(view) and view is not source and view not in self._views
-                if is_new and (is_alias or view._base is base):
-                    self._views[view] = source, partial(_take, function, args[1:], kwargs, number)
+        if args and is_sharded(args[0]):
+            self._note_views(function, args, kwargs, result)
         return result
+
+    def _note_views(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any
+    ) -> None:
+        source, *rest = args
+        base = source if source._base is None else source._base
+        is_alias = source in self._views and function in _ALIASES
+        for number, view in enumerate(tree_leaves(result)):
+            is_new = is_sharded(view) and view is not source and view not in self._views
+            if is_new and (is_alias or view._base is base):
+                self._views[view] = source, partial(_take, function, rest, kwargs, number)
 
     @torch.no_grad()
     def _write_back(self, view: Tensor) -> None:
         while view in self._views:
             source, take = self._views[view]
-            take(whole := _gathered(source)).copy_(_gathered(view))
-            _write(view := source, whole)
+            whole = _gathered(source)
+            take(whole).copy_(_gathered(view))
+            _write(source, whole)
+            view = source
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
