@@ -52,6 +52,12 @@ def rules_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, On
             raise TypeError(f"{prefix}{name} must be annotated as Free or Fixed")
 
 
+def free_keys(section: type[Section]) -> list[str]:
+    """For a built-in task's arguments, which are fixed unless they say otherwise."""
+    marks = {name: _mark(field, OnResume) for name, field in section.model_fields.items()}
+    return [name for name, rule in marks.items() if rule and not rule.fixed]
+
+
 def kept_by_amending(section: type[Section], key: str) -> Keeps:
     """What the recipe holds beside the configuration, such as the data, keeps no reading."""
     field = section.model_fields.get(key.partition(".")[0])

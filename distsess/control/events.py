@@ -53,6 +53,8 @@ class Trained(Event):
     """Until the budget ends, if no rule stops the run sooner and nothing is rolled back."""
     every: str = ""
     """The cadence that this summary is for."""
+    tokens: float = 0.0
+    """The total of the sum named `tokens`, if the task measures one: those that the model read."""
 
 
 @dataclass(frozen=True)

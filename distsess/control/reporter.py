@@ -48,6 +48,7 @@ class Reporter:
             for step in steps:
                 tally.count += step.sums["loss"].count
                 tally.samples += step.samples
+                tally.tokens += step.sums["tokens"].total if "tokens" in step.sums else 0
                 tally.gradient_norms += step.gradient_norm
 
     def restart_empty_tallies(self) -> None:
@@ -88,6 +89,7 @@ class Reporter:
             epoch_updates=self._plan.training.epoch_end(self._state.progress).update,
             updates_left=updates_left(self._plan, self._state),
             every=str(every),
+            tokens=tally.tokens,
         )
 
     def _training_metrics(self, sums: Sums) -> dict[str, float]:

@@ -58,6 +58,7 @@ class Tally:
     gradient_norms: float = 0.0
     updates: int = 0
     samples: int = 0
+    tokens: float = 0.0
     seconds: dict[str, float] = field(default_factory=dict)
 
 

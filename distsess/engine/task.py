@@ -67,6 +67,10 @@ class Task(ABC):
     def _fit_new_outputs(self) -> None:  # noqa: B027
         """For a new head: replaces whatever in another run's assets describes the old one."""
 
+    def _one_epoch_defaults(self, train: Any) -> Mapping[str, Any]:
+        """What replaces some of `defaults` in a run that reads these data at most once."""
+        return {}
+
     def files(self) -> Sequence[str]:
         """The input files. A resume compares these by content, so they may move but not change."""
         return ()

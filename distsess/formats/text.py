@@ -1,21 +1,18 @@
 """Text files with one sentence a line, read as a stream."""
 
 import json
-import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from distsess import files
-from distsess.errors import InputError, suggestion
+from distsess.errors import InputError
 from distsess.formats.lines import extension, read_lines
-from distsess.formats.memory import check_room
 
 MAX_TEXT_LINE = 250_000_000
 """Some corpora are one line: text8 has 100,000,000 characters."""
-_TOKENIZER_COST = 300
-"""The bytes that a Hugging Face tokenizer may take for each of UTF-8. It aborts without them."""
 
 
 def read_text(uri: str, encoding: str) -> Iterator[str]:
@@ -54,17 +51,22 @@ def is_json_lines(uri: str) -> bool:
     return extension(uri) in (".jsonl", ".ndjson", ".json")
 
 
-def read_documents(uri: str, encoding: str, field: str) -> Iterator[str]:
-    """The text of each line, or in JSON Lines its `field`. A blank line gives an empty string."""
+class Row(NamedTuple):
+    place: str
+    """Its file, and its line or row there."""
+    value: str | dict[str, Any]
+    """A line of text, which is empty for a blank line, or a record."""
+
+
+def read_rows(uri: str, encoding: str, columns: Collection[str]) -> Iterator[Row]:
+    """A record has at least those of `columns` that the file gives it."""
     as_json = is_json_lines(uri)
     for number, line in enumerate(read_text(uri, encoding), 1):
         text, place = line.strip(), f"{uri}, line {number}"
-        text = _text_in(text, field, place) if text and as_json else text
-        check_room(_TOKENIZER_COST * len(text.encode()), f"{place}: tokenising so long a text")
-        yield text
+        yield Row(place, _record_in(text, place) if text and as_json else text)
 
 
-def _text_in(line: str, field: str, place: str) -> str:
+def _record_in(line: str, place: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -72,11 +74,4 @@ def _text_in(line: str, field: str, place: str) -> str:
         raise InputError(f"{place}: expected one JSON object on each line: {cause}") from None
     if not isinstance(record, dict):
         raise InputError(f"{place}: expected one JSON object on each line")
-    if field not in record:
-        raise InputError(f"{place}: no key {field!r} (task.field); {suggestion(field, record)}")
-    text = record[field]
-    if not isinstance(text, str):
-        raise InputError(f"{place}: expected text under {field!r} (got {repr(text)[:80]})")
-    if re.search(r"[\ud800-\udfff]", text):
-        raise InputError(f"{place}: the text holds half of a surrogate pair, as if cut short")
-    return text
+    return record

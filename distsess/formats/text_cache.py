@@ -1,7 +1,9 @@
 """Sequences of token ids, written once and then memory-mapped."""
 
+import json
 from array import array
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,11 @@ class Sequences:
         self._tokens = np.asarray(np.memmap(folder / "tokens", np.int32, "r"))
         self._bounds = np.asarray(np.memmap(folder / "bounds", np.int64, "r"))
 
+    @property
+    def counts(self) -> Counter[str]:
+        """What was noted as they were made."""
+        return Counter(json.loads((self._folder / "counts.json").read_text()))
+
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
@@ -32,21 +39,25 @@ class Sequences:
         return type(self), (self._folder,)
 
 
-def cached_sequences(uri: str, cache_key: Any, sequences: Iterable[Sequence[int]]) -> Sequences:
+def cached_sequences(
+    uri: str, cache_key: Any, sequences: Callable[[Counter[str]], Iterable[Sequence[int]]]
+) -> Sequences:
     """The `sequences` of a file, which are iterated only if this machine has not cached them.
 
     `cache_key` is JSON-like, and holds everything beside the file's content that they depend on.
     """
 
     def write(folder: Path) -> None:
+        counts: Counter[str] = Counter()
         with (folder / "tokens").open("wb") as tokens, (folder / "bounds").open("wb") as bounds:
             end = 0
             bounds.write(array("q", [end]))
-            for sequence in sequences:
+            for sequence in sequences(counts):
                 end += len(sequence)
                 tokens.write(array("i", sequence))
                 bounds.write(array("q", [end]))
         if not end:
             raise InputError(f"{uri}: the file holds no text to predict")
+        (folder / "counts.json").write_text(json.dumps(counts))
 
-    return Sequences(files.cached("sequences-2", [files.digest(uri), cache_key], write))
+    return Sequences(files.cached("sequences-3", [files.digest(uri), cache_key], write))

@@ -1,5 +1,6 @@
 """Several corpora as one data set, each with its share of an epoch and its weight."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,6 +38,11 @@ class Mixture:
         self._starts = np.cumsum([0, *(corpus.size for corpus in corpora)])
         self._seed = seed
         self._epoch = 0
+
+    @property
+    def counts(self) -> Counter[str]:
+        """What was noted as the corpora were tokenised, whatever their fractions."""
+        return sum((corpus.sequences.counts for corpus in self._corpora), Counter())
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

@@ -33,6 +33,7 @@ from distsess.launch.choice import launcher_for
 from distsess.planning.prepare import prepare
 from distsess.planning.sizes import Disk, Memory, Sizes, free_on, in_units, measure_sizes, shortage
 from distsess.planning.surprises import mention_surprises
+from distsess.tasks.protocols import ExplainsData
 from distsess.tracking.console import Console
 from distsess.tracking.console_lines import listed_changes
 from distsess.worker.job import Job
@@ -49,6 +50,7 @@ class FirstWindow(TypedDict):
 class Rehearsal(TypedDict):
     action: str
     samples: dict[str, int]
+    data: dict[str, Any] | None
     parameters: int | None
     updates_per_epoch: int
     first_window: FirstWindow | None
@@ -85,6 +87,7 @@ def try_run(config: Config, fresh: bool, amend: bool = False) -> Rehearsal:
     return Rehearsal(
         action="nothing" if prepared.already_finished else resumes,
         samples=dict(plan.samples),
+        data=job.task.explain_data(job.datasets) if isinstance(job.task, ExplainsData) else None,
         parameters=sizes.parameters if sizes else parameters,
         updates_per_epoch=plan.training.epoch_end(Progress()).updates,
         first_window=first_window if plan.validates else None,

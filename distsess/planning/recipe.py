@@ -11,7 +11,7 @@ from typing import Any
 
 from distsess import files
 from distsess.config.keys import Config, Named
-from distsess.config.resuming import rules_of
+from distsess.config.resuming import free_keys, rules_of
 from distsess.config.text import flattened
 from distsess.control.plan import Plan
 from distsess.engine.hook import Hook
@@ -30,6 +30,9 @@ def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None
     recorded = _by_identity(config, task, hooks, digests) | {"init_from": initial}
     recipe = _fixed_keys(config, recorded)
     recipe["optimizer.name"] = config.optimizer.name.lower()
+    if config.task and config.task.name in BUILT_IN:
+        for key in free_keys(type(task.options)):  # type: ignore[attr-defined]
+            del recipe[f"task.{key}"]
     if not hooks:
         del recipe["hooks"]
     for split in {"train", config.validation.split} & plan.samples.keys():

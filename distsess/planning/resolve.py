@@ -16,6 +16,8 @@ from distsess.config.keys import Config, Named, Origin
 from distsess.config.text import flattened, merged
 from distsess.control.criterion import KNOWN_GOALS
 from distsess.control.plan import Plan
+from distsess.control.state import State
+from distsess.control.stoppers import budget_ends
 from distsess.control.timeline import Progress
 from distsess.errors import InputError
 
@@ -80,6 +82,19 @@ def with_choices(plan: Plan, recorded: Mapping[str, Any]) -> Plan:
         updates = plan.training.epoch_end(Progress()).updates
         choices["tracking"] = {"every": f"{min(max(updates // 50, 10), 500)} updates"}
     return Plan(config.updated(choices), plan.samples)
+
+
+def with_one_epoch(plan: Plan, given: Config, defaults: Mapping[str, Any]) -> Plan:
+    """Takes `defaults` where the user gave nothing, if a budget ends the run in its first epoch."""
+    if not defaults or not (ends := budget_ends(plan.config.stop, State()).values()):
+        return plan
+    if plan.training.until(Progress(), *ends).epoch > 1:
+        return plan
+    config = plan.config
+    for key in flattened(defaults).keys() - flattened(given.given()).keys():
+        section, name = key.split(".")
+        config = config.updated({section: {name: defaults[section][name]}})
+    return Plan(config, plan.samples)
 
 
 def _goal(plan: Plan) -> str | None:

@@ -1,5 +1,6 @@
 """What a task may do beyond `Task`. Any task that has a protocol's methods gets its use."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,6 +13,12 @@ Columns = dict[str, list[Any]]
 class ReadsForPrediction(Protocol):
     def read_for_prediction(self, path: str) -> Dataset:
         """For `distsess predict`, in place of `read`: with a sample for all that `read` omits."""
+
+
+@runtime_checkable
+class ExplainsData(Protocol):
+    def explain_data(self, datasets: Mapping[str, Any]) -> dict[str, Any]:
+        """For `--dry-run`: JSON-like facts about the splits that `dataset` returned."""
 
 
 @runtime_checkable

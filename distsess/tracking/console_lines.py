@@ -42,9 +42,10 @@ class Pace:
     def describe(self, event: Trained) -> str:
         recent = self._recent or [event]
         seconds = sum(each.seconds["data"] + each.seconds["step"] for each in recent)
-        speed = sum(each.samples for each in recent) / max(seconds, 1e-9)
+        unit = "tokens" if event.tokens else "samples"
+        speed = sum(getattr(each, unit) for each in recent) / max(seconds, 1e-9)
         parts = [f"loss {event.metrics['loss']:.4f}"] if "loss" in event.metrics else []
-        parts += [f"lr {event.learning_rate:.3g}", f"{speed:,.0f} samples/s"]
+        parts += [f"lr {event.learning_rate:.3g}", f"{speed:,.0f} {unit}/s"]
         if event.updates_left is not None and self._updates:
             parts.append(f"{clock(event.updates_left * self._seconds / self._updates)} left")
         return "  ".join(parts)

@@ -93,6 +93,8 @@ def _speed(event: Trained) -> dict[str, float]:
     speed = {"speed/samples_per_second": event.samples / training}
     if event.count != event.samples:
         speed["speed/targets_per_second"] = event.count / training
+    if event.tokens:
+        speed["speed/tokens_per_second"] = event.tokens / training
     return speed
 
 

@@ -38,7 +38,7 @@ from distsess.errors import InputError
 
 readers = {
     "txt": lambda path: text.count_words(path, "utf-8"),
-    "jsonl": lambda path: list(text.read_documents(path, "utf-8", "text")),
+    "jsonl": lambda path: list(read_documents(path, "utf-8", "text")),
     "words": lambda path: vocabulary.read_vocabulary(path, "words", "utf-8"),
 }
 table = lambda path: sum(map(len, formats.read_chunks(source.Source(path=path))))
@@ -177,7 +177,7 @@ def test_a_full_disk_reaches_the_cache_as_it_is(tmp_path, monkeypatch, name):
     monkeypatch.setattr(files, "cached", lambda kind, key, build: build(tmp_path))
     with pytest.raises(OSError) as raised:
         if name == "tokens":
-            cached_sequences(source.path, None, [[1, 2]])
+            cached_sequences(source.path, None, lambda _: [[1, 2]])
         elif name == "counts.json":
             count_words(source.path, "utf-8")
         else:

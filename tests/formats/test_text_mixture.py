@@ -14,7 +14,7 @@ from tests.support.text import write
 def numbered(tmp_path):
     """Makes a corpus whose sequences are [n, n] for each n in a range."""
     path = write(tmp_path / "source.txt", ["numbers"])
-    return lambda *ends: cached_sequences(path, ends, ([n, n] for n in range(*ends)))
+    return lambda *ends: cached_sequences(path, ends, lambda _: ([n, n] for n in range(*ends)))
 
 
 def drawn(mixture, epoch):
@@ -45,18 +45,18 @@ def test_a_fraction_above_one_repeats_evenly(numbered):
 
 def test_a_corpus_is_tokenised_once_for_each_content_and_recipe(tmp_path):
     path = write(tmp_path / "a.txt", ["once"])
-    assert cached_sequences(path, "x", [[1, 2], [], [3]])[2].tolist() == [3]
+    assert cached_sequences(path, "x", lambda _: [[1, 2], [], [3]])[2].tolist() == [3]
     moved = write(tmp_path / "b.txt", ["once"])
-    assert [s.tolist() for s in cached_sequences(moved, "x", [[9]])] == [[1, 2], [], [3]]
-    assert len(cached_sequences(path, "y", [[9]])) == 1
-    assert len(cached_sequences(write(tmp_path / "a.txt", ["edited"]), "x", [[9]])) == 1
+    assert [s.tolist() for s in cached_sequences(moved, "x", lambda _: [[9]])] == [[1, 2], [], [3]]
+    assert len(cached_sequences(path, "y", lambda _: [[9]])) == 1
+    assert len(cached_sequences(write(tmp_path / "a.txt", ["edited"]), "x", lambda _: [[9]])) == 1
 
 
 def test_a_cache_that_cannot_be_written_names_its_variable(tmp_path, monkeypatch):
     path = write(tmp_path / "a.txt", ["a"])
     monkeypatch.setenv("DISTSESS_CACHE", f"{path}/below")  # unlike a mode, this also stops root
     with pytest.raises(InputError, match=r"cannot write the cache in .*below.*DISTSESS_CACHE"):
-        cached_sequences(path, "x", [[1, 2]])
+        cached_sequences(path, "x", lambda _: [[1, 2]])
 
 
 @pytest.mark.slow

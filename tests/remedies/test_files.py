@@ -12,9 +12,9 @@ import distsess as ds
 from distsess.candidate import open_candidate
 from distsess.formats import cntk_text, survey
 from distsess.formats.cntk_writer import Layout, write_cntk
-from distsess.formats.text import read_documents
 from distsess.planning.prepare import prepare
 from tests.support.tables import cntk_binary, dssm_binary, read_all, saved
+from tests.support.text import read_documents
 from tests.support.toy import settings
 
 TABLE = "x,z,y\n1,5,a\n2,6,b\n3,7,a\n4,8,b\n"

@@ -4,6 +4,8 @@ import random
 
 import torch
 
+from distsess.formats.text import read_rows
+from distsess.tasks.causal_lm.rows import text_in
 from distsess.tasks.language_model import LanguageModel
 
 SUBJECTS = ["the cat", "a dog", "the café owner", "猫"]
@@ -32,3 +34,7 @@ def prepared(train, model=None, **arguments):
 
 def whole(task, dataset):
     return task.collate(dataset.__getitems__(range(len(dataset))))
+
+
+def read_documents(path, encoding, field):
+    return (text_in(row, field) for row in read_rows(path, encoding, [field]))

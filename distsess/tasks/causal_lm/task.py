@@ -1,5 +1,6 @@
 """Joins text files and a Hugging Face model into a Task."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,12 +12,13 @@ from distsess.config.sections import Count, parse_section
 from distsess.control.sums import Sum
 from distsess.errors import InputError
 from distsess.formats.source import MAX_NAME
-from distsess.formats.text import composed, is_json_lines, read_documents
+from distsess.formats.text import composed, read_rows
 from distsess.formats.text_mixture import Sample
 from distsess.tasks.assets import FromAsset
 from distsess.tasks.causal_lm.batch import PaddedTexts, lay_out, token_losses
 from distsess.tasks.causal_lm.pretrained import Description, describe, library, load_pretrained
-from distsess.tasks.language_model.text_task import File, TextOptions, TextTask
+from distsess.tasks.causal_lm.rows import text_in
+from distsess.tasks.language_model.text_task import File, TextOptions, TextTask, Use, in_batches
 
 
 class Options(TextOptions):
@@ -61,8 +63,15 @@ class CausalLM(TextTask):
             return load_pretrained(self.options.model)
         return self._description.untrained_model()
 
+    def sequences(self, path: str, use: Use, counts: Counter[str]) -> Iterator[Sequence[int]]:
+        texts = (text for text in self.texts(path) if text or use == "predict")
+        for some in in_batches(texts, len):
+            for ids in self.encode(some):
+                yield from self.cut(ids) if use == "train" else [ids]
+
     def texts(self, path: str) -> Iterator[str]:
-        return read_documents(path, self.options.encoding, self.options.field)
+        field = self.options.field
+        return (text_in(row, field) for row in read_rows(path, self.options.encoding, [field]))
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         start, end = self._description.markers
@@ -75,8 +84,7 @@ class CausalLM(TextTask):
         return [ids[start : start + window + 1] for start in range(0, len(ids) - 1, window)]
 
     def cache_key(self, path: str) -> Any:
-        field = is_json_lines(path) and self.options.field
-        return [self._description.folder.name, field, self._window]
+        return [self._description.folder.name, self.options.field, self._window]
 
     def collate(self, samples: Sequence[Sample]) -> PaddedTexts:
         return lay_out(samples, self.cut)

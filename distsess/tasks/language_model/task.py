@@ -25,7 +25,7 @@ from distsess.tasks.language_model.batch import SegmentedSentences, lay_out
 from distsess.tasks.language_model.bodies import State
 from distsess.tasks.language_model.network import Network
 from distsess.tasks.language_model.options import Options
-from distsess.tasks.language_model.text_task import TextTask
+from distsess.tasks.language_model.text_task import TextTask, Use, in_batches
 from distsess.tasks.limits import check_parameters, check_room_for
 
 
@@ -71,6 +71,12 @@ class LanguageModel(TextTask):
     def sharded_blocks(self, model: Any) -> list[Any]:
         """It has none: the layers run once for each segment, and micro-batches differ in those."""
         return []
+
+    def sequences(self, path: str, use: Use, counts: Counter[str]) -> Iterator[Sequence[int]]:
+        texts = (text for text in self.texts(path) if text or use == "predict")
+        for some in in_batches(texts, len):
+            for ids in self.encode(some):
+                yield from self.cut(ids) if use == "train" else [ids]
 
     def texts(self, path: str) -> Iterator[str]:
         return map(str.strip, read_text(path, self.options.encoding))

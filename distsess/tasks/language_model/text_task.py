@@ -3,8 +3,10 @@
 import math
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
@@ -13,13 +15,17 @@ from distsess.config.sections import NonNegative, Positive, Section
 from distsess.control.sums import Sum
 from distsess.engine.task import Task
 from distsess.errors import InputError
-from distsess.formats.lines import Encoding
+from distsess.formats.lines import Encoding, extension
 from distsess.formats.source import MAX_NAME
 from distsess.formats.text_cache import Sequences, cached_sequences
 from distsess.formats.text_mixture import Corpus, Mixture, Sample
 from distsess.tasks.protocols import Columns
 
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 500_000
+
+T = TypeVar("T")
+Use = Literal["train", "score", "predict"]
+"""Training and validation take pieces, scoring whole texts, and prediction blank lines too."""
 
 
 def _as_text(value: Any) -> Any:
@@ -60,20 +66,16 @@ class TextTask(Task):
     serving_types: ClassVar = {"text": "string"}
 
     @abstractmethod
-    def texts(self, path: str) -> Iterator[str]:
-        """The text of each line, which is empty for a blank one."""
+    def sequences(self, path: str, use: Use, counts: Counter[str]) -> Iterator[Sequence[int]]:
+        """The samples in a file, as 32-bit integers. What is worth telling goes in `counts`."""
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[list[int]]:
         """The token ids of each text, markers included."""
 
     @abstractmethod
-    def cut(self, ids: Sequence[int]) -> Sequence[Sequence[int]]:
-        """The pieces of a text that training takes."""
-
-    @abstractmethod
     def cache_key(self, path: str) -> Any:
-        """Whatever those three depend on beside the file's content and encoding, as JSON."""
+        """Whatever `sequences` depends on beside the file's content, kind and encoding, as JSON."""
 
     def files(self) -> list[str]:
         others = [self.options.validation, self.options.test]
@@ -83,23 +85,23 @@ class TextTask(Task):
         options = self.options
         if split == "train":
             corpora = [
-                Corpus(self._open(f.path, cut=True), f.fraction, f.weight) for f in options.train
+                Corpus(self._open(f.path, "train"), f.fraction, f.weight) for f in options.train
             ]
             if not any(corpus.size for corpus in corpora):
                 raise InputError("task.train: these fractions leave no sequence in an epoch")
             return Mixture(corpora, self.seed)
         if split == "validation" and options.validation:
-            return Mixture([Corpus(self._open(options.validation, cut=True))])
+            return Mixture([Corpus(self._open(options.validation, "train"))])
         if split == "test" and options.test:
             return self.read(options.test)
         return None
 
     def read(self, path: str) -> Mixture:
-        return Mixture([Corpus(self._open(path))])
+        return Mixture([Corpus(self._open(path, "score"))])
 
     def read_for_prediction(self, path: str) -> Mixture:
         """A blank line is the empty text, so that predictions line up with the file."""
-        return Mixture([Corpus(self._open(path, keep_blank=True))])
+        return Mixture([Corpus(self._open(path, "predict"))])
 
     def serving_example(self) -> Columns:
         return {"text": ["a"]}
@@ -118,23 +120,18 @@ class TextTask(Task):
         except OverflowError:
             return {"loss": loss, "perplexity": math.inf}
 
-    def _open(self, path: str, cut: bool = False, keep_blank: bool = False) -> Sequences:
-        def sequences() -> Iterator[Sequence[int]]:
-            texts = (text for text in self.texts(path) if text or keep_blank)
-            for some in _in_batches(texts):
-                for ids in self.encode(some):
-                    yield from self.cut(ids) if cut else [ids]
-
-        cache_key = [self.cache_key(path), self.options.encoding, cut, keep_blank]
-        return cached_sequences(path, cache_key, sequences())
+    def _open(self, path: str, use: Use) -> Sequences:
+        cache_key = [self.cache_key(path), self.options.encoding, extension(path), use]
+        return cached_sequences(path, cache_key, partial(self.sequences, path, use))
 
 
-def _in_batches(texts: Iterator[str]) -> Iterator[list[str]]:
-    batch: list[str] = []
+def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """As many as are worth tokenising at once. `size_of` gives an item's characters."""
+    batch: list[T] = []
     size = 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
         if len(batch) == _TEXTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
             yield batch
             batch, size = [], 0
