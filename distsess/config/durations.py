@@ -1,10 +1,12 @@
 """Amounts with units, such as `500 updates`, and the clocks that they are read against."""
 
+import math
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, GetCoreSchemaHandler
+from pydantic import AfterValidator, GetCoreSchemaHandler, PlainSerializer, PlainValidator
 from pydantic_core import CoreSchema, core_schema
 
 Unit = Literal["updates", "samples", "epochs", "seconds"]
@@ -75,6 +77,32 @@ class Duration:
         return core_schema.no_info_plain_validator_function(cls.parse, serialization=as_text)
 
 
+@dataclass(frozen=True)
+class Share:
+    """Such as `3%`. It is a decimal, since 7% of 100 as floats would round up to 8."""
+
+    per_cent: Decimal
+
+    def of(self, count: int) -> int:
+        return math.ceil(self.per_cent * count / 100)
+
+    def __str__(self) -> str:
+        return f"{self.per_cent.normalize():f}%"
+
+
+def _period_or_share(text: Any) -> Duration | Share:
+    if isinstance(text, Share):
+        return text
+    if isinstance(text, int | float):
+        raise ValueError("expected an amount with a unit, such as '500 updates' or '3%'")
+    if not (isinstance(text, str) and "%" in text):
+        return in_data(positive(Duration.parse(text)))
+    match = re.fullmatch(r"(\d{1,3}(?:\.\d{1,12})?)\s*%", text.strip())
+    if not match or Decimal(match[1]) > 100:
+        raise ValueError("expected a share from 0% to 100%")
+    return Share(Decimal(match[1]))
+
+
 def positive(duration: Duration) -> Duration:
     if duration.amount <= 0:
         raise ValueError("expected more than zero")
@@ -95,4 +123,7 @@ def _in_time(duration: Duration) -> Duration:
 
 Period = Annotated[Duration, AfterValidator(positive)]
 DataPeriod = Annotated[Period, AfterValidator(in_data)]
+DataPeriodOrShare = Annotated[
+    Duration | Share, PlainValidator(_period_or_share), PlainSerializer(str, when_used="json")
+]
 WallTime = Annotated[Period, AfterValidator(_in_time)]

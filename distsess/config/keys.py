@@ -16,7 +16,14 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from distsess.config.batch_sizes import BatchSize, Schedule, as_schedule, checked_size
-from distsess.config.durations import DataPeriod, Duration, Period, WallTime
+from distsess.config.durations import (
+    DataPeriod,
+    DataPeriodOrShare,
+    Duration,
+    Period,
+    Share,
+    WallTime,
+)
 from distsess.config.resuming import Fixed, Free, FreeUnlessPaired, FreeUnlessReproducible, Keeps
 from distsess.config.sections import (
     Count,
@@ -115,10 +122,12 @@ class BatchConfig(Section):
 class ScheduleConfig(Section):
     type: Fixed[Literal["constant", "linear", "cosine", "step", "exponential"]] = "constant"
     """How the rate falls after the warm-up. Annealing multiplies it."""
-    warmup: Fixed[DataPeriod | None] = None
-    """The rate rises linearly over this much."""
+    warmup: Fixed[DataPeriodOrShare | None] = None
+    """The rate rises linearly over this much. A share such as `3%` is of the updates in `over`,
+    rounded up."""
     over: Fixed[DataPeriod | None] = None
-    """Where `linear` and `cosine` end. Null fixes it at the budget that the run starts with."""
+    """Where `linear` and `cosine` end, and what a `warmup` in per cent is a share of. Null fixes it
+    at the budget that the run starts with."""
     every: Fixed[DataPeriod] = Duration(1, "epochs")
     """`step` and `exponential` multiply the rate by `factor` over each such period."""
     factor: Fixed[Annotated[Positive, Field(le=1)]] = 0.5
@@ -126,10 +135,20 @@ class ScheduleConfig(Section):
     floor: Fixed[Fraction] = 0.0
     """The share of `lr` that the schedule ends at, or never falls below."""
 
+    @property
+    def ends(self) -> bool:
+        return self.type in ("linear", "cosine")
+
+    @property
+    def needs_over(self) -> bool:
+        return self.ends or isinstance(self.warmup, Share)
+
     @model_validator(mode="after")
     def _has_its_own_keys(self) -> Self:
         ending, periodic = ("linear", "cosine"), ("step", "exponential")
         uses = {"over": ending, "every": periodic, "factor": periodic, "floor": ending + periodic}
+        if self.needs_over:
+            del uses["over"]
         for key, types in uses.items():
             if (
                 self.type not in types
@@ -415,7 +434,7 @@ def _given(value: Any, defaults: bool = False) -> Any:
         }
     if isinstance(value, list):
         return [_given(item, defaults) for item in value]
-    return str(value) if isinstance(value, Duration) else value
+    return str(value) if isinstance(value, Duration | Share) else value
 
 
 def _name_of(value: Any) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from distsess.config.batch_sizes import as_schedule
-from distsess.config.durations import Duration
+from distsess.config.durations import Duration, Share
 from distsess.config.keys import Config, ScheduleConfig
 from distsess.control.timeline import Progress, Timeline
 
@@ -16,13 +16,17 @@ class RateSchedule:
 
     def __init__(self, config: ScheduleConfig, timeline: Timeline) -> None:
         self._config, self._timeline = config, timeline
-        self._warm = timeline.until(Progress(), config.warmup) if config.warmup else Progress()
+        warmup = config.warmup or Duration(0, "updates")
+        if isinstance(warmup, Share):
+            assert config.over, "planning fixes it"
+            warmup = Duration(warmup.of(timeline.until(Progress(), config.over).updates), "updates")
+        self._warmup, self._warm = warmup, timeline.until(Progress(), warmup)
 
     def factor(self, at: Progress) -> float:
         """The share of the base rate for the update that follows `at`."""
         config = self._config
         # The second test matters only once an amendment has changed the batches.
-        if at.updates < self._warm.updates and not self._is_warm(at):
+        if at.updates < self._warm.updates and not self._warmup.reached(self._timeline.clock(at)):
             return (at.updates + 1) / self._warm.updates
         if config.type == "constant":
             return 1.0
@@ -36,9 +40,6 @@ class RateSchedule:
         done = min(1.0, (self._amount(at, config.over) - start) / span) if span > 0 else 1.0
         left = 1 - done if config.type == "linear" else (1 + math.cos(math.pi * done)) / 2
         return config.floor + (1 - config.floor) * left
-
-    def _is_warm(self, at: Progress) -> bool:
-        return not self._config.warmup or self._config.warmup.reached(self._timeline.clock(at))
 
     def _amount(self, at: Progress, like: Duration) -> float:
         if like.unit == "epochs":

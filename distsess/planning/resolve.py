@@ -75,7 +75,7 @@ def with_choices(plan: Plan, recorded: Mapping[str, Any]) -> Plan:
     if config.reproducible and cluster.threads == "auto":
         threads = earlier.get("cluster.threads")
         choices["cluster"] = {"threads": threads if isinstance(threads, int) else 1}
-    if schedule.type in ("linear", "cosine") and not schedule.over:
+    if schedule.needs_over and not schedule.over:
         over = earlier.get("optimizer.schedule.over") or _first_budget(plan)
         choices["optimizer"] = {"schedule": {"over": over}}
     if not config.tracking.every:
@@ -119,5 +119,10 @@ def _first_budget(plan: Plan) -> str:
         if amount
     ]
     if not budgets:
-        raise InputError("optimizer.schedule.over: needed when stop sets no budget in the data")
+        schedule = plan.config.optimizer.schedule
+        what = f"a {schedule.type} schedule" if schedule.ends else f"a warm-up of {schedule.warmup}"
+        raise InputError(
+            f"optimizer.schedule.over: needed when stop sets no budget in the data, since {what} "
+            "needs the run's length. Set it, or stop.max_updates or stop.max_samples."
+        )
     return min(budgets)[1]

@@ -98,7 +98,7 @@ def _zero_rate_warnings(plan: Plan, state: State, own_optimizer: bool) -> Iterat
         return
     if optimizer.lr == 0 and not own_optimizer:
         yield f"optimizer.lr is 0, so no update will change the weights. Raise it{amend}."
-    elif schedule.over and not schedule.floor:
+    elif schedule.ends and schedule.over and not schedule.floor:
         zero = timeline.until(state.progress, schedule.over)
         if not any(end.reached(timeline.clock(zero)) for end in ends):
             left = zero.updates - state.progress.updates
