@@ -210,6 +210,11 @@ class Parent:
             os._exit(1)  # an orphan would race with the next start
 
 
+def local_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+
+
 def die_with(parent: int) -> None:
     """The kernel does it, so it works in stuck native code too. Elsewhere a link's end must do."""
     if sys.platform == "linux":

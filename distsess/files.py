@@ -1,22 +1,25 @@
-"""Users' files on disk or S3, and this machine's cache of what is made from them."""
+"""Users' files on disk or S3."""
 
-import errno
 import hashlib
-import json
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock
-
+from distsess import cache
+from distsess.cache import cached as cached
+from distsess.cache import sync as sync
 from distsess.errors import InputError
 
 if TYPE_CHECKING:
     from distsess.s3 import Bucket
+
+_brief: ContextVar[tuple[str, Path] | None] = ContextVar("brief", default=None)
+"""The remote file whose copy is not to be kept, and the folder for it."""
 
 
 def is_remote(uri: str) -> bool:
@@ -67,76 +70,72 @@ def local_copy(uri: str) -> Path:
     return path
 
 
+@contextmanager
+def downloading_briefly(uri: str) -> Iterator[None]:
+    """In here, `local_copy` downloads `uri` at most once, to a file that goes at the end."""
+    if not is_remote(uri):
+        yield
+        return
+    with cache.workspace(cache.entry_of("downloads", uri)) as folder:
+        token = _brief.set((uri, folder))
+        try:
+            yield
+        finally:
+            _brief.reset(token)
+
+
 def _downloaded(uri: str) -> Path:
     bucket = bucket_of(uri)
     key, name = bucket.key, bucket.key.rpartition("/")[2]
+
+    def download(folder: Path) -> None:
+        bucket_of(uri, patient=True).download(key, folder / name)
+
+    if (brief := _brief.get()) and brief[0] == uri:
+        if not (brief[1] / name).exists():
+            download(brief[1])
+        return brief[1] / name
     try:
         version = bucket.stat(key).version
     except FileNotFoundError:
         if bucket.first_key(f"{key}/"):
             raise IsADirectoryError from None
         raise
-
-    def download(folder: Path) -> None:
-        bucket_of(uri, patient=True).download(key, folder / name)
-
     return cached("downloads", [uri, version], download) / name
 
 
 def digest(uri: str) -> str:
     """The SHA-256 of an input file, remembered until the file changes."""
     path = local_copy(uri)
+    return remembered_digest(stamp_of(path), lambda: sha256_of(path))
+
+
+def stamp_of(path: Path) -> Any:
     stat = path.stat()
+    return [str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
-    def compute(folder: Path) -> None:
-        (folder / "sha256").write_text(sha256_of(path))
 
-    key = [str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    return (cached("digests", key, compute) / "sha256").read_text()
+def known_digest(stamp: Any) -> str | None:
+    return cache.look_up("digests", stamp, _read_digest)
+
+
+def remembered_digest(stamp: Any, compute: Callable[[], str]) -> str:
+    def write(folder: Path) -> None:
+        (folder / "sha256").write_text(compute())
+
+    return known_digest(stamp) or _read_digest(cached("digests", stamp, write))
+
+
+def _read_digest(folder: Path) -> str:
+    text = (folder / "sha256").read_text()
+    if len(bytes.fromhex(text)) != hashlib.sha256().digest_size:
+        raise ValueError("the digest is cut short")
+    return text
 
 
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills, built once on this machine for each JSON-like `key`.
-
-    The folder appears whole or not at all, and other processes wait for the one that builds it.
-    """
-    root = Path(os.environ.get("DISTSESS_CACHE") or Path.home() / ".cache" / "distsess") / kind
-    folder = root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
-    if folder.exists():
-        return folder
-    with suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
-    if not os.access(root, os.W_OK):
-        raise InputError(f"cannot write the cache in {root}; set DISTSESS_CACHE to another folder")
-    try:
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                _build_whole(folder, build)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise InputError(
-            f"cannot write the cache in {root}: {os.strerror(error.errno)}. Make room there, or "
-            "set DISTSESS_CACHE to another folder."
-        ) from None
-    return folder
-
-
-def _build_whole(folder: Path, build: Callable[[Path], None]) -> None:
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        build(partial)
-        _sync_files(partial)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
@@ -145,21 +144,7 @@ def written_whole(target: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
         partial = Path(scratch, target.name)
         yield partial
-        _sync_files(Path(scratch))
+        cache.sync_files(Path(scratch))
         if target.exists():
             shutil.copymode(target, partial)
         partial.replace(target)  # this refuses a folder that has been filled meanwhile
-
-
-def _sync_files(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        sync(path)
-
-
-def sync(path: Path) -> None:
-    """Makes a file's bytes, or a folder's names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

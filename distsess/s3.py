@@ -86,11 +86,18 @@ class Bucket:
         self._patient, self._may_write = patient, False
 
     def keys(self, prefix: str) -> list[str]:
+        return [key for key, _, _ in self.objects(prefix)]
+
+    def objects(self, prefix: str) -> list[tuple[str, int, str]]:
+        """Each one's key, size and version."""
         pages = self._client.get_paginator("list_objects_v2")
         with _as_os_error():
-            found = pages.paginate(Bucket=self.name, Prefix=prefix)
-            keys = [entry["Key"] for page in found for entry in page.get("Contents", ())]
-        return [key for key in keys if not key.endswith("/")]  # some clients mark folders so
+            return [
+                (each["Key"], each["Size"], _version(each))
+                for page in pages.paginate(Bucket=self.name, Prefix=prefix)
+                for each in page.get("Contents", ())
+                if not each["Key"].endswith("/")  # some clients mark folders so
+            ]
 
     def first_key(self, prefix: str) -> str | None:
         """Asks only about `prefix`, which is all that a role may be allowed."""
@@ -103,7 +110,7 @@ class Bucket:
             head = self._client.head_object(Bucket=self.name, Key=key)
         written, now = head["LastModified"], head["ResponseMetadata"]["HTTPHeaders"].get("date")
         age = (parsedate_to_datetime(now) - written).total_seconds() if now else 0.0
-        return Stat(head["ContentLength"], f"{head['ETag']} {written}", age)
+        return Stat(head["ContentLength"], _version(head), age)
 
     def read(self, key: str, span: range | None = None) -> bytes:
         part: Any = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
@@ -248,6 +255,10 @@ class Bucket:
 
 class _PastTheEndError(OSError):
     pass
+
+
+def _version(described: Any) -> str:
+    return f"{described.get('ETag')} {described['LastModified'].replace(microsecond=0)}"
 
 
 def _requests(spans: Sequence[tuple[int, memoryview]]) -> list[list[tuple[int, memoryview]]]:

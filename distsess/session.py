@@ -12,12 +12,14 @@ from distsess.engine.hook import Hook
 from distsess.engine.task import Task
 from distsess.errors import ExplainedError, InputError, one_line
 from distsess.feed.seeding import borrowed_generators
-from distsess.launch.choice import Launcher, launcher_for
+from distsess.formats.parallel import spreading_over
+from distsess.launch.choice import Launcher, cluster_for_shards, launcher_for
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Lost
 from distsess.planning.attributes import noting_own_changes
 from distsess.planning.prepare import Prepared, prepare
 from distsess.planning.recipe import without_secrets
+from distsess.planning.resolve import with_environment
 from distsess.planning.surprises import mention_surprises
 from distsess.store.aside import set_aside
 from distsess.store.history import encode_event
@@ -65,7 +67,9 @@ class TrainingSession:
         Raises `InputError`, `RunError` or the task's own exception.
         """
         with borrowed_generators(), Console(self.config.tracking.every) as console:
-            prepared = prepare(self.config, self.task, self.callbacks, fresh, amend, self.hooks)
+            cluster = with_environment(self.config, None).cluster
+            with spreading_over(cluster_for_shards(cluster, verbose)):
+                prepared = prepare(self.config, self.task, self.callbacks, fresh, amend, self.hooks)
             prepared = replace(prepared, job=replace(prepared.job, profile=profile))
             return run(prepared, launcher_for(prepared.job.plan.config.cluster, verbose), console)
 

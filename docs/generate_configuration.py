@@ -40,7 +40,7 @@ prints every key as resolved, since a built-in task brings defaults of its own.
 |---|---|
 | `RAY_ADDRESS`, `MLFLOW_TRACKING_URI` | fill a null `cluster.address` and `tracking.uri` |
 | `DISTSESS_CACHE` | where converted data is kept, by default `~/.cache/distsess`. \
-Nothing prunes it; delete it when no run is live |
+Nodes may share it, and `distsess cache` prunes it |
 | `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_ENDPOINT_URL` | reach `s3://` |
 
 ## Secrets

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from distsess import __version__
+from distsess.cli.cache import cache
 from distsess.cli.candidate import evaluate, export, predict, sample
 from distsess.cli.demo import demo
 from distsess.cli.deploy import manifest, submit
@@ -18,7 +19,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for _command in (
     *(demo, train, status, stop),
     *(evaluate, predict, sample, export, report),
-    *(verify, submit, manifest),
+    *(verify, submit, manifest, cache),
 ):
     app.command()(_command)
 

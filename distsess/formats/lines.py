@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Annotated, TextIO
@@ -12,11 +13,13 @@ from pydantic import AfterValidator
 from distsess import files
 from distsess.errors import InputError
 from distsess.formats.memory import free_memory, megabytes
+from distsess.formats.progress import note_share_read
 
 MAX_LINE = 16_000_000
 TEXT_COST = 24
 """The bytes that a character may come to once its line is split into short words or cells."""
 _SHORT_LINE = 100_000
+_BETWEEN_REPORTS = 1_000_000
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
@@ -33,7 +36,7 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 def extension(uri: str) -> str:
     """In lower case, and looking past that of a compression: `a.CSV.gz` has `.csv`."""
-    name = PurePosixPath(uri.partition("?")[0].lower())
+    name = PurePosixPath((uri.partition("?")[0] if files.is_remote(uri) else uri).lower())
     return (name.with_suffix("") if name.suffix in _COMPRESSIONS else name).suffix
 
 
@@ -45,7 +48,9 @@ def read_lines(uri: str, encoding: str, advice: str, longest: int = MAX_LINE) ->
     """
     path, number, short = files.local_copy(uri), 1, min(longest, _SHORT_LINE)
     try:
-        stream = pa.input_stream(path, _COMPRESSIONS.get(path.suffix.lower()))
+        raw = pa.OSFile(os.fsencode(path))
+        stream = pa.input_stream(raw, _COMPRESSIONS.get(path.suffix.lower()))
+        size, unreported = raw.size(), 0
         with io.TextIOWrapper(stream, encoding) as file:
             while line := file.readline(short + 1):
                 if len(line) > short:
@@ -54,6 +59,9 @@ def read_lines(uri: str, encoding: str, advice: str, longest: int = MAX_LINE) ->
                     raise UnicodeError
                 yield line.removeprefix("\ufeff")  # joined files have one at each seam
                 number += 1
+                if (unreported := unreported + len(line)) > _BETWEEN_REPORTS:
+                    note_share_read(raw.tell() / size)
+                    unreported = 0
     except UnicodeError as error:
         problem = f"not {encoding} text"
         if isinstance(error, UnicodeDecodeError):  # the decoder runs a block ahead of the lines

@@ -1,9 +1,10 @@
 """Parquet: a list of numbers is a vector, and a list of vectors or of strings is a sequence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,10 +27,13 @@ from distsess.formats.columns import (
     starts_of,
 )
 from distsess.formats.memory import TRIFLE, check_room
+from distsess.formats.progress import note_share_read
 from distsess.formats.source import Source
 
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
 _COPIES = 4  # of a batch, while it is decoded and converted
+_RECORDS, _RECORDS_BYTES = 256, 2**23  # the most that become Python objects at once
+_FAILURES = (MemoryError, pa.ArrowException, OSError, UnicodeError)
 _LISTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 
 
@@ -56,11 +60,46 @@ def read_parquet(source: Source) -> Iterator[Chunk]:
                 }
                 yield Chunk(source.path, "row", done + 1 + np.arange(len(batch)), parsers)
                 done += len(batch)
-    except MemoryError:
+    except _FAILURES as error:
+        raise _unreadable(source.path, done + 1, error) from None
+
+
+def read_records(uri: str, columns: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Those of `columns` that the file has. If none, its own are there as None, for a message."""
+    path, done = files.local_copy(uri), 0
+    try:
+        with pq.ParquetFile(
+            path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        ) as file:
+            names, rows = file.schema_arrow.names, file.metadata.num_rows
+            wanted = [name for name in names if name in columns]
+            if not (wanted and rows):
+                yield from (dict.fromkeys(names) for _ in range(rows))
+                return
+            row_size = max(_row_sizes(path, file.metadata, _RECORDS_BYTES // _RECORDS))
+            check_room(_COPIES * row_size, f"{uri}: a row, once expanded,")
+            step = min(_RECORDS, max(1, _RECORDS_BYTES // row_size))
+            for batch in file.iter_batches(step, columns=wanted, use_threads=False):
+                for record in _records_in(batch):
+                    yield record
+                    done += 1
+                note_share_read(done / rows)
+    except _FAILURES as error:
+        raise _unreadable(uri, done + 1, error) from None
+
+
+def _records_in(batch: pa.RecordBatch) -> Iterable[dict[str, Any]]:
+    try:
+        return list(batch.to_pylist())
+    except _FAILURES:  # one by one, to fail at the row that is at fault
+        return (batch.slice(row, 1).to_pylist()[0] for row in range(len(batch)))
+
+
+def _unreadable(uri: str, row: int, error: Exception) -> InputError:
+    problem = f"not valid Parquet: {error}"
+    if isinstance(error, MemoryError):
         problem = "once expanded, the rows from here on do not fit in memory"
-        raise InputError(f"{source.path}, row {done + 1}: {problem}") from None
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{source.path}, row {done + 1}: not valid Parquet: {error}") from None
+    return InputError(f"{uri}, row {row}: {problem}")
 
 
 def _row_sizes(path: Path, metadata: pq.FileMetaData, harmless: int) -> Iterator[int]:

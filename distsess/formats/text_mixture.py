@@ -54,6 +54,13 @@ class Mixture:
         return self.__getitems__([range(len(self))[index]])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        return [Sample(corpus.sequences[at], corpus.weight) for corpus, at in self._drawn(indices)]
+
+    def lengths(self, indices: Sequence[int]) -> list[int]:
+        """Of these samples, whose tokens are not read."""
+        return [corpus.sequences.length(at) for corpus, at in self._drawn(indices)]
+
+    def _drawn(self, indices: Sequence[int]) -> list[tuple[Corpus, int]]:
         positions = np.array(indices, np.int64)
         owners = np.searchsorted(self._starts, positions, side="right") - 1
         positions -= self._starts[owners]
@@ -63,6 +70,6 @@ class Mixture:
                 size, key = len(corpus.sequences), (self._seed, self._epoch, owner)
                 positions[owned] = permuted(positions[owned] % size, size, key)
         return [
-            Sample(self._corpora[owner].sequences[position], self._corpora[owner].weight)
+            (self._corpora[owner], position)
             for owner, position in zip(owners.tolist(), positions.tolist(), strict=True)
         ]

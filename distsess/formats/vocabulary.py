@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from distsess.cache import name_of
 from distsess.errors import InputError
 from distsess.formats.text import read_text, split_words
 
@@ -69,6 +70,10 @@ class Vocabulary:
     @cached_property
     def ids(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words)}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return name_of(self.words)
 
     @cached_property
     def possible(self) -> np.ndarray:

@@ -1,10 +1,12 @@
 """What every way of starting workers offers, and which one a configuration gets."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event
+from distsess.formats.parallel import Cluster
 from distsess.launch.in_process import InProcess
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.ray.launcher import RayLauncher
@@ -24,3 +26,8 @@ class Launcher(Protocol):
 
 def launcher_for(cluster: ClusterConfig, verbose: bool = False) -> Launcher:
     return InProcess() if cluster.most == 1 and not cluster.address else RayLauncher(verbose)
+
+
+def cluster_for_shards(cluster: ClusterConfig, verbose: bool = False) -> Cluster | None:
+    """Nothing is started or joined until there is work for it."""
+    return partial(RayLauncher(verbose).run_calls, cluster) if cluster.address else None

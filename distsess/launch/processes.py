@@ -10,10 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch.distributed as dist
 
-from distsess.children import Child, GoneError, Parent
+from distsess.children import Child, GoneError, Parent, local_cores
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event
 from distsess.engine.devices import local_device, local_gpus
@@ -88,11 +87,6 @@ class Processes:
 def local_threads(cluster: ClusterConfig) -> int:
     """For each of several workers on this machine."""
     return max(1, local_cores() // cluster.most) if cluster.threads == "auto" else cluster.threads
-
-
-def local_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
 
 
 def _main(parent: Parent) -> None:

@@ -25,7 +25,7 @@ from distsess.store.lease import StopListener
 from distsess.worker.job import Job
 
 
-def pack(job: Job) -> bytes:
+def pack(job: object) -> bytes:
     try:
         return pickle.dumps((str(Path.cwd()), sys.path, process_settings(), cloudpickle.dumps(job)))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -35,7 +35,7 @@ def pack(job: Job) -> bytes:
         ) from None
 
 
-def unpack(packed: bytes) -> Job:
+def unpack(packed: bytes) -> Any:
     """Relative paths, the user's modules and torch then mean here what they meant in the driver."""
     folder, paths, settings, pickled = pickle.loads(packed)
     adopt_process_settings(settings)
@@ -43,7 +43,7 @@ def unpack(packed: bytes) -> Job:
         os.chdir(folder)
     sys.path += [path for path in (folder, *paths) if path not in sys.path]
     try:
-        return cloudpickle.loads(pickled)  # type: ignore[no-any-return]
+        return cloudpickle.loads(pickled)
     except ModuleNotFoundError as error:
         raise InputError(
             f"the worker on {socket.gethostname()} cannot import {error.name!r}. Install it on "
@@ -67,7 +67,7 @@ class RemoteHost:
         self._listener: StopListener | None = None
 
     def take(self, packed: bytes) -> Job:
-        job = unpack(packed)
+        job: Job = unpack(packed)
         self._listener = StopListener(Folder(job.plan.config.run_dir), job.session, self._stop)
         self.watchdog.begin_stage()
         return job

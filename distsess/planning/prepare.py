@@ -24,10 +24,17 @@ from distsess.engine.optimizers import check_optimizer
 from distsess.engine.task import Dataset, Task
 from distsess.errors import InputError, suggestion
 from distsess.feed.seeding import seed_generators
+from distsess.formats.inventory import ReadsShards
 from distsess.planning import checks, resolve
 from distsess.planning.amendment import amend, may_be_mended
 from distsess.planning.attributes import attribute_warnings, attributes_of, noting_own_changes
-from distsess.planning.recipe import differences, recipe_of, without_secrets
+from distsess.planning.recipe import (
+    changed_shards,
+    differences,
+    is_corpus,
+    recipe_of,
+    without_secrets,
+)
 from distsess.planning.surprises import surprises_in
 from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
@@ -106,6 +113,8 @@ def prepare(
     attributes = attributes_of(task, config)
     with noting_own_changes(task):
         task.seed = resolve.resolved_seed(config, found.last.manifest.config if found.last else {})
+        if isinstance(task, ReadsShards):
+            task.take_inventory()
         initial = _fit_assets(task, config, found.begun, found.assets)
         defaults = task.defaults()
         plan, datasets = _plan(task, resolve.with_task_defaults(config, defaults, task.seed), found)
@@ -150,7 +159,8 @@ def _look_at_folder(config: Config, fresh: bool, amending: bool, thorough: bool)
 
 def _plan(task: Task, config: Config, found: _Found) -> tuple[Plan, Mapping[str, Dataset]]:
     for uri in task.files():
-        files.local_copy(str(uri))  # names a missing file before the task trips over it
+        if not is_corpus(str(uri), task):
+            files.local_copy(str(uri))  # names a missing file before the task trips over it
     splits = dict.fromkeys(["train", config.validation.split, *config.validation.monitor, "test"])
     datasets = open_datasets(task, splits)
     plan = Plan(config, {split: len(dataset) for split, dataset in datasets.items()})
@@ -172,7 +182,8 @@ def _starting_manifest(job: Job, found: _Found, amending: bool) -> tuple[Manifes
     if changes and not amending:
         raise InputError(
             "".join(f"{line}\n" for line in found.damage)
-            + f"{folder.display()} holds a run with another recipe:{listed_changes(changes)}\n"
+            + f"{folder.display()} holds a run with another recipe:{listed_changes(changes)}"
+            f"{changed_shards(changes)}\n"
             "Put these back, pass --amend to go on with them, or pass --fresh to set the old "
             "run aside."
         )

@@ -16,6 +16,7 @@ from distsess.config.text import flattened
 from distsess.control.plan import Plan
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task
+from distsess.formats.inventory import ReadsShards, shard_changes
 from distsess.redaction import HIDDEN, SHORTEST_VARIABLE, is_secret, redact_dotted, redact_tree
 from distsess.store.manifest import Manifest
 from distsess.tasks.registry import BUILT_IN
@@ -26,7 +27,7 @@ Recipe = Mapping[str, Any]
 def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None) -> dict[str, Any]:
     """By dotted key. `initial` is the hash of the weights that the run starts from."""
     config = plan.config
-    digests = {uri: f"sha256 {files.digest(uri)}" for uri in input_files(config, task)}
+    digests = {uri: _content_of(uri, task) for uri in input_files(config, task)}
     recorded = _by_identity(config, task, hooks, digests) | {"init_from": initial}
     recipe = _fixed_keys(config, recorded)
     recipe["optimizer.name"] = config.optimizer.name.lower()
@@ -40,6 +41,28 @@ def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None
     named = json.dumps(recipe)
     recipe["other files"] = sorted(digest for digest in digests.values() if digest not in named)
     return recipe
+
+
+def is_corpus(uri: str, task: Task) -> bool:
+    """Whether the task has found it to be some shards, which nothing else may then download."""
+    return isinstance(task, ReadsShards) and bool(task.inventory and uri in task.inventory.entries)
+
+
+def _content_of(uri: str, task: Task) -> str:
+    if isinstance(task, ReadsShards) and task.inventory and is_corpus(uri, task):
+        return task.inventory.identity(uri)
+    return f"sha256 {files.digest(uri)}"
+
+
+def changed_shards(changes: Mapping[str, tuple[Any, Any]]) -> str:
+    """Lines that name what a recipe, whose size is fixed, holds only as a hash."""
+    lines = ""
+    for key, pair in changes.items():
+        old, new = (re.findall(r"[\d,]+ shards, sha256 \w+", json.dumps(side)) for side in pair)
+        for before, now in zip(old, new, strict=False):
+            if before not in new and now not in old:
+                lines += "".join(f"\n  shards of {key} {how}" for how in shard_changes(before, now))
+    return lines
 
 
 def _by_identity(

@@ -22,9 +22,8 @@ from distsess.formats import arrays, cntk_text, csv_reader, libsvm, lines, memor
 from distsess.formats.formats import read_chunks
 from distsess.formats.matrices import Matrices
 from distsess.formats.source import Source
-from distsess.formats.text import count_words
-from distsess.formats.text_cache import cached_sequences
 from tests.support.tables import read_all, saved
+from tests.support.text import cached_sequences, count_words
 
 COMPRESS = {
     "gz": gzip.compress,
@@ -33,11 +32,11 @@ COMPRESS = {
 }
 UNDER_A_CAP = """
 import json, resource, sys, psutil
-from distsess.formats import formats, source, text, vocabulary
+from distsess.formats import formats, shards, source, text, vocabulary
 from distsess.errors import InputError
 
 readers = {
-    "txt": lambda path: text.count_words(path, "utf-8"),
+    "txt": lambda path: text.count_words(shards.list_shards(path), "utf-8"),
     "jsonl": lambda path: list(read_documents(path, "utf-8", "text")),
     "words": lambda path: vocabulary.read_vocabulary(path, "words", "utf-8"),
 }
@@ -169,14 +168,16 @@ def test_an_archive_is_unpacked_only_where_it_fits(tmp_path, monkeypatch):
     assert read_all(path) == {"a": [WORD] * 100}
 
 
-@pytest.mark.parametrize("name", ["0.values", "tokens", "counts.json"])
+@pytest.mark.parametrize("name", ["0.values", "sequences", "counts.json"])
 def test_a_full_disk_reaches_the_cache_as_it_is(tmp_path, monkeypatch, name):
     source = Source(path=saved(tmp_path / "t.ctf", "|a 1\n"))
     (tmp_path / name).symlink_to("/dev/full")
     monkeypatch.setattr(files, "digest", str)
-    monkeypatch.setattr(files, "cached", lambda kind, key, build: build(tmp_path))
+    monkeypatch.setattr(files, "known_digest", lambda _: files.sha256_of(tmp_path / "t.ctf"))
+    for module in ("files", "cache"):
+        monkeypatch.setattr(f"distsess.{module}.cached", lambda kind, key, build: build(tmp_path))
     with pytest.raises(OSError) as raised:
-        if name == "tokens":
+        if name == "sequences":
             cached_sequences(source.path, None, lambda _: [[1, 2]])
         elif name == "counts.json":
             count_words(source.path, "utf-8")

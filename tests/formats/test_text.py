@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from distsess.errors import InputError
 from distsess.formats import text
-from distsess.formats.text import count_words, read_text, split_words
+from distsess.formats.text import read_text, split_words
 from tests.support.tables import SEEDED, saved
-from tests.support.text import read_documents
+from tests.support.text import count_words, read_documents
 
 CLEAN = "le café est prêt\n猫 が 寝る\nthe end\n"
 SAVED = {

@@ -2,12 +2,12 @@ import pickle
 import tracemalloc
 from collections import Counter
 
+import cloudpickle
 import pytest
 
 from distsess.errors import InputError
-from distsess.formats.text_cache import cached_sequences
 from distsess.formats.text_mixture import Corpus, Mixture
-from tests.support.text import write
+from tests.support.text import cached_sequences, write
 
 
 @pytest.fixture
@@ -63,9 +63,9 @@ def test_a_cache_that_cannot_be_written_names_its_variable(tmp_path, monkeypatch
 def test_a_large_corpus_is_neither_held_nor_pickled(numbered):
     tracemalloc.start()
     mixture = Mixture([Corpus(numbered(50_000), 0.5)])
-    copy = pickle.loads(pickled := pickle.dumps(mixture))
+    copy = pickle.loads(pickled := cloudpickle.dumps(mixture))
     assert copy[123].tokens.tolist() == mixture[123].tokens.tolist()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(pickled) < 2000
+    assert len(pickled) < 3000
     assert peak < 400_000  # the cache is twice this, and hashing a file takes 260 kB

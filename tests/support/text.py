@@ -4,7 +4,10 @@ import random
 
 import torch
 
+from distsess.formats import text
+from distsess.formats.shards import list_shards
 from distsess.formats.text import read_rows
+from distsess.formats.text_cache import Sequences, tokenise, tokenising
 from distsess.tasks.causal_lm.rows import text_in
 from distsess.tasks.language_model import LanguageModel
 
@@ -20,6 +23,14 @@ def sentences(count, seed=0):
 def write(path, lines):
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     return str(path)
+
+
+def cached_sequences(path, key, sequences):
+    return Sequences(tokenise([tokenising(s, key, sequences) for s in list_shards(path)], "Test"))
+
+
+def count_words(path, encoding):
+    return text.count_words(list_shards(path), encoding)
 
 
 def prepared(train, model=None, **arguments):

@@ -33,9 +33,14 @@ def main(parent: Parent) -> None:
     home = os.environ.get("HOME")
     _set_environment(request)
     try:
-        from distsess.launch.ray.training import train  # Ray reads the environment on import
+        if request.trains:  # Ray reads the environment on import
+            from distsess.launch.ray.training import train
 
-        train(request, home, parent)
+            train(request, home, parent)
+        else:
+            from distsess.launch.ray.calls import run_calls
+
+            run_calls(request, parent)
     except Exception as error:
         explained = error if isinstance(error, ExplainedError) else RunError(f"Ray failed: {error}")
         parent.send(Ended(explained))

@@ -9,21 +9,22 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 import distsess
-from distsess.children import Child, GoneError
+from distsess.children import Child, GoneError, local_cores
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event, Started
 from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Lost, OutOfRestarts, Stopping, deliver
-from distsess.launch.processes import local_cores, local_threads
+from distsess.launch.processes import local_threads
 from distsess.launch.ray.relay import RayRequest
 from distsess.launch.remote import pack
 from distsess.launch.watchdog import MARGIN, Pulse, Pulses
@@ -59,12 +60,38 @@ class RayLauncher:
                 kind = "GPUs" if gpus else "cores"
                 logger.warning("%d workers will share %d %s.", cluster.most, room, kind)
             return
+        self._join(cluster)
+
+    def run_calls(
+        self, cluster: ClusterConfig, calls: Sequence[Callable[[], Any]]
+    ) -> Generator[tuple[int, Any] | None, None, None]:
+        """Each one's index and result, and None while waiting. The caller runs what is left."""
+        with closing(self):
+            packed = pack(calls)
+            child = self._join(cluster, trains=False)
+            logger.info("Reading %d shards on %s", len(calls), cluster.address)
+            child.send((packed, len(calls)))
+            while True:
+                try:
+                    message = self._receive(child, _SECONDS_BETWEEN_LOOKS_AT_THE_CLOCK)
+                except TimeoutError:
+                    message = None
+                if isinstance(message, str):
+                    logger.info("Reading the rest on this machine, since a node said: %s", message)
+                elif message is None or isinstance(message, tuple):
+                    yield message
+                elif deliver(message, show=lambda event: None):
+                    return
+
+    def _join(self, cluster: ClusterConfig, trains: bool = True) -> Child:
+        child = self._start(cluster, trains)
         try:
-            deliver(self._receive(self._start(cluster), CONNECT_SECONDS), show=lambda ready: None)
+            deliver(self._receive(child, CONNECT_SECONDS), show=lambda ready: None)
         except TimeoutError:
             raise InputError(
                 f"cluster.address: no Ray cluster answers at {cluster.address}"
             ) from None
+        return child
 
     def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
         cluster = job.plan.config.cluster
@@ -132,7 +159,7 @@ class RayLauncher:
         if child:
             child.close(self._grace)
 
-    def _start(self, cluster: ClusterConfig) -> Child:
+    def _start(self, cluster: ClusterConfig, trains: bool = True) -> Child:
         # Ray keeps Unix sockets under this folder, and their paths may be only about 100 bytes.
         short = len(tempfile.gettempdir()) < 20
         self._scratch = Path(tempfile.mkdtemp(prefix="ds-", dir=None if short else "/tmp"))
@@ -154,6 +181,7 @@ class RayLauncher:
                 timeout=cluster.timeout.amount,
                 scratch=str(self._scratch),
                 verbose=self._verbose,
+                trains=trains,
             )
         )
         return child

@@ -21,6 +21,8 @@ class RayRequest:
     timeout: float
     scratch: str
     verbose: bool
+    trains: bool = True
+    """Or else it runs some calls as tasks."""
 
 
 @dataclass(frozen=True)

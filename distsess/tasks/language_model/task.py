@@ -46,11 +46,9 @@ class LanguageModel(TextTask):
             return
         encoding, wanted = self.options.encoding, self.options.vocabulary
         listed = wanted.path and read_vocabulary(wanted.path, wanted.format, encoding)
-        counts: Counter[str] = Counter()
-        for file in self.options.train:
-            words, sentences = count_words(file.path, encoding)
-            words[START], words[END] = 0, sentences  # as targets, whether written out or not
-            counts.update(words)
+        shards = [shard for file in self.options.train for shard in self.shards(file.path)]
+        counts, sentences = count_words(shards, encoding)
+        counts[START], counts[END] = 0, sentences  # as targets, whether written out or not
         members = listed or frequent_words(
             counts, wanted.max_size, wanted.min_count, wanted.classes
         )
@@ -90,14 +88,15 @@ class LanguageModel(TextTask):
         return [ids[start : start + length] for start in range(0, len(ids) - 1, length)]
 
     def cache_key(self, path: str) -> Any:
-        return [self.vocabulary.words, self.options.sequence_length]
+        return [self.vocabulary.fingerprint, self.options.sequence_length]
 
     def collate(self, samples: Sequence[Sample]) -> SegmentedSentences:
         return lay_out(samples, self._scored())
 
     def measure(self, model: Network, batch: SegmentedSentences) -> dict[str, Sum]:
         losses = model.losses(batch.segments)
-        return {"loss": Sum((losses * batch.weights).sum(), len(losses))}
+        tokens = Sum(int(batch.lengths.sum()), len(batch.lengths))
+        return {"loss": Sum((losses * batch.weights).sum(), len(losses)), "tokens": tokens}
 
     def predict(self, model: Network, batch: SegmentedSentences) -> dict[str, Any]:
         """Natural logarithms, `</s>` included. A word that is left out has NaN and adds nothing."""

@@ -1,11 +1,13 @@
 """What `language_model` and `causal_lm` share: their text files, splits and perplexity."""
 
+import logging
 import math
 import os
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -15,12 +17,15 @@ from distsess.config.sections import NonNegative, Positive, Section
 from distsess.control.sums import Sum
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.formats.inventory import Inventory
 from distsess.formats.lines import Encoding, extension
+from distsess.formats.shards import Shard, count_of, some_of
 from distsess.formats.source import MAX_NAME
-from distsess.formats.text_cache import Sequences, cached_sequences
+from distsess.formats.text_cache import Sequences, Tokenised, tokenise, tokenising
 from distsess.formats.text_mixture import Corpus, Mixture, Sample
 from distsess.tasks.protocols import Columns
 
+logger = logging.getLogger("distsess")
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 500_000
 
 T = TypeVar("T")
@@ -33,11 +38,12 @@ def _as_text(value: Any) -> Any:
 
 
 File = Annotated[str, Field(min_length=1, max_length=MAX_NAME), BeforeValidator(_as_text)]
+Files = File | Annotated[list[File], Field(min_length=1)]
 
 
 class TrainingFile(Section):
     path: File
-    """A text file, gzipped if its name ends in `.gz`."""
+    """A file, or a folder or glob of shards."""
     fraction: Annotated[NonNegative, Field(le=1000)] = 1.0
     """The share of its sequences that each epoch draws afresh. More than 1 repeats them."""
     weight: Positive = 1.0
@@ -46,10 +52,10 @@ class TrainingFile(Section):
 
 class TextOptions(Section):
     train: Annotated[list[TrainingFile], Field(min_length=1)]
-    """A file with one text a line, or a list of paths and `{path, fraction, weight}`."""
-    validation: File | None = None
+    """A file, folder or glob, or a list of those and of `{path, fraction, weight}`."""
+    validation: Files | None = None
     """The text that picks the candidate. It is cut as the training text is."""
-    test: File | None = None
+    test: Files | None = None
     """The text that the candidate is scored on at the end."""
     encoding: Encoding = "utf-8"
     """The encoding of every input file."""
@@ -64,10 +70,11 @@ class TextOptions(Section):
 class TextTask(Task):
     options: TextOptions
     serving_types: ClassVar = {"text": "string"}
+    inventory: Inventory | None = None
 
     @abstractmethod
     def sequences(self, path: str, use: Use, counts: Counter[str]) -> Iterator[Sequence[int]]:
-        """The samples in a file, as 32-bit integers. What is worth telling goes in `counts`."""
+        """The samples in one shard, as 32-bit integers. What is worth telling goes in `counts`."""
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -78,30 +85,40 @@ class TextTask(Task):
         """Whatever `sequences` depends on beside the file's content, kind and encoding, as JSON."""
 
     def files(self) -> list[str]:
-        others = [self.options.validation, self.options.test]
-        return [file.path for file in self.options.train] + [path for path in others if path]
+        return [file.path for file in self.options.train] + self._held_out()
+
+    def take_inventory(self) -> None:
+        self.inventory = Inventory()
+        trained = {file.path: self.shards(file.path) for file in self.options.train}
+        for entry in self._held_out():
+            _question_overlap(entry, self.shards(entry), trained)
+
+    def shards(self, entry: str) -> list[Shard]:
+        return (self.inventory or Inventory()).shards(entry)
 
     def dataset(self, split: str) -> Mixture | None:
-        options = self.options
+        options, inventory = self.options, self.inventory or Inventory()
         if split == "train":
+            opened = self._open([file.path for file in options.train], "train", inventory)
             corpora = [
-                Corpus(self._open(f.path, "train"), f.fraction, f.weight) for f in options.train
+                Corpus(sequences, file.fraction, file.weight)
+                for sequences, file in zip(opened, options.train, strict=True)
             ]
             if not any(corpus.size for corpus in corpora):
                 raise InputError("task.train: these fractions leave no sequence in an epoch")
             return Mixture(corpora, self.seed)
         if split == "validation" and options.validation:
-            return Mixture([Corpus(self._open(options.validation, "train"))])
+            return self._whole(options.validation, "train", inventory)
         if split == "test" and options.test:
-            return self.read(options.test)
+            return self._whole(options.test, "score", inventory)
         return None
 
-    def read(self, path: str) -> Mixture:
-        return Mixture([Corpus(self._open(path, "score"))])
+    def read(self, path: str | Sequence[str]) -> Mixture:
+        return self._whole(path, "score", Inventory())
 
-    def read_for_prediction(self, path: str) -> Mixture:
+    def read_for_prediction(self, path: str | Sequence[str]) -> Mixture:
         """A blank line is the empty text, so that predictions line up with the file."""
-        return Mixture([Corpus(self._open(path, "predict"))])
+        return self._whole(path, "predict", Inventory())
 
     def serving_example(self) -> Columns:
         return {"text": ["a"]}
@@ -111,7 +128,7 @@ class TextTask(Task):
         return [Sample(np.array(ids), 1.0) for ids in self.encode(texts)]
 
     def lengths(self, dataset: Mixture, indices: Sequence[int]) -> list[int]:
-        return [len(sample.tokens) - 1 for sample in dataset.__getitems__(indices)]
+        return [length - 1 for length in dataset.lengths(indices)]
 
     def summarize(self, sums: Mapping[str, Sum]) -> dict[str, float]:
         loss = sums["loss"].mean
@@ -120,9 +137,54 @@ class TextTask(Task):
         except OverflowError:
             return {"loss": loss, "perplexity": math.inf}
 
-    def _open(self, path: str, use: Use) -> Sequences:
-        cache_key = [self.cache_key(path), self.options.encoding, extension(path), use]
-        return cached_sequences(path, cache_key, partial(self.sequences, path, use))
+    def _held_out(self) -> list[str]:
+        return [*_listed(self.options.validation), *_listed(self.options.test)]
+
+    def _whole(self, paths: str | Sequence[str], use: Use, inventory: Inventory) -> Mixture:
+        return Mixture(list(map(Corpus, self._open(_listed(paths), use, inventory))))
+
+    def _open(self, entries: list[str], use: Use, inventory: Inventory) -> list[Sequences]:
+        """Those of one split, whose shards are tokenised side by side."""
+        conversions = [
+            tokenising(
+                shard,
+                [self.cache_key(shard.uri), self.options.encoding, extension(shard.uri), use],
+                partial(self.sequences, shard.uri, use),
+            )
+            for entry in entries
+            for shard in inventory.shards(entry)
+        ]
+        tokenised = tokenise(conversions, "Tokenising")
+        inventory.check_tokens(tokenised)
+        _question_empty(entries, tokenised)
+        rest = iter(tokenised)
+        return [Sequences(list(islice(rest, len(inventory.shards(entry))))) for entry in entries]
+
+
+def _listed(paths: str | Sequence[str] | None) -> list[str]:
+    return [paths] if isinstance(paths, str) else list(paths or ())
+
+
+def _question_empty(entries: list[str], tokenised: list[Tokenised]) -> None:
+    empty = [each.conversion.shard for each in tokenised if not each.summary.sequences]
+    if len(empty) == len(tokenised):
+        problem = "the shards hold no text to predict"
+        if [shard.uri for shard in empty] == entries[:1]:
+            problem = "the file holds no text to predict" if empty[0].size else "the file is empty"
+        raise InputError(f"{some_of(entries)}: {problem}")
+    if empty:
+        names = some_of([shard.name for shard in empty])
+        logger.info("%s: no text to predict in %s: %s", some_of(entries), count_of(empty), names)
+
+
+def _question_overlap(entry: str, shards: list[Shard], trained: dict[str, list[Shard]]) -> None:
+    """A folder of all three splits is easily named for training. A plain name is meant."""
+    held_out = {str(shard.stamp) for shard in shards}
+    for path, found in trained.items():
+        both = [shard.name for shard in found if str(shard.stamp) in held_out and shard.uri != path]
+        if both and path != entry:
+            text = "task.train: %s takes in what is also held out as %s: %s"
+            logger.warning(text, path, entry, some_of(both))
 
 
 def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

@@ -1,0 +1,56 @@
+"""The command that shows and prunes the cache."""
+
+import math
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from distsess.errors import InputError
+
+_SECONDS_A_DAY = 86_400
+
+
+def cache(
+    unused_days: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="DAYS", help="Remove what has not been used for this long."),
+    ] = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Remove the longest unused, down to such as 50GB."),
+    ] = None,
+) -> None:
+    """Show the cache of tokens, tables and downloads, or prune it. Live runs lose nothing."""
+    from distsess.cache import cache_folder
+    from distsess.formats.pruning import SECONDS_IN_USE, entries, prune
+
+    most_bytes = None if max_size is None else _bytes_in(max_size)
+    if unused_days is not None or most_bytes is not None:
+        removed = prune(unused_days and unused_days * _SECONDS_A_DAY, most_bytes)
+        print(f"Removed {_size(sum(entry.size for entry in removed))}.")
+    left = entries()
+    sizes, counts = Counter[str](), Counter(entry.kind for entry in left)
+    for entry in left:
+        sizes[entry.kind] += entry.size
+    print(f"{cache_folder()} holds {_size(sizes.total())}")
+    for kind, size in sizes.most_common():
+        print(f"  {kind:<20}{_size(size):>12} in {counts[kind]:,}")
+    if recent := sum(entry.size for entry in left if entry.idle < SECONDS_IN_USE):
+        minutes = math.ceil(SECONDS_IN_USE / 60)
+        print(f"{_size(recent)} was in use in the last {minutes} minutes, and is not pruned.")
+
+
+def _bytes_in(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(ByteSize).validate_python(text)
+    except ValidationError:
+        raise InputError(f"--max-size: expected a size such as 50GB (got {text!r})") from None
+
+
+def _size(size: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(size)
