@@ -1,6 +1,7 @@
 """A run's result, opened for use."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -12,23 +13,23 @@ import torch
 from distsess.config.keys import Config, Named
 from distsess.config.text import flattened
 from distsess.control.commands import whole_pass
-from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.result import Result
 from distsess.control.sums import Sum
 from distsess.control.timeline import Progress
 from distsess.control.weights import Weights
 from distsess.engine.across import SeveralMicroBatchesError
-from distsess.engine.datasets import checked_dataset, open_datasets, source_of
+from distsess.engine.datasets import Data, open_datasets, open_file, sizes_of, source_of
 from distsess.engine.devices import local_device
 from distsess.engine.measurer import Measurer, whole_batch
 from distsess.engine.outline import stand_in_model
 from distsess.engine.streaming import outlined, stream_into
-from distsess.engine.task import Dataset, Task
+from distsess.engine.task import Task
 from distsess.engine.weights import misfits
 from distsess.errors import InputError
 from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.seeding import borrowed_generators
+from distsess.feed.stream import Stream
 from distsess.redaction import HIDDEN, is_secret
 from distsess.store.record import RunRecord, with_candidate
 from distsess.store.snapshot import Snapshot
@@ -57,53 +58,56 @@ class LoadedRun:
     def model(self) -> torch.nn.Module:
         return self._measurer.model
 
-    def dataset(self, data: str | None) -> Dataset:
+    def _to_evaluate(self, data: str | None) -> tuple[Data, int | None]:
+        """With the most samples to read. A split's stream may be endless, so it keeps its limit."""
         if data is not None:
-            return checked_dataset(self.task.read(data), data)
+            return open_file(self.task, self.task.read, data), None
         for split in ("test", "validation"):
-            if found := open_datasets(self.task, [split]):
-                return found[split]
+            for found in open_datasets(self.task, [split]).values():
+                most = getattr(self.config, split).max_samples
+                return found, most if isinstance(found, Stream) else None
         raise InputError("the task has no test or validation data; pass --data FILE")
 
-    def batches(self, dataset: Dataset) -> Iterator[Any]:
+    def batches(self, dataset: Data) -> Iterator[Any]:
         for batch in self._read(dataset):
             yield from map(self._measurer.placed, batch.mine.values())
 
     def evaluate(self, data: str | None) -> Evaluation:
-        dataset = self.dataset(data)
+        dataset, most = self._to_evaluate(data)
         try:
-            batches = self._measurer.evaluate(self._read(dataset))
+            batches = self._measurer.evaluate(self._read(dataset, most))
         except SeveralMicroBatchesError:  # several workers shared each batch in training
-            batches = self._measurer.evaluate(self._read(dataset, whole=True))
-        sums = whole_pass(list(map(whole_batch, batches)))
+            batches = self._measurer.evaluate(self._read(dataset, most, whole=True))
+        sums = whole_pass(steps := list(map(whole_batch, batches)))
         metrics = {name: float(value) for name, value in self.task.summarize(sums).items()}
         counts = {
             name: _whole(each.count)
             for name, each in sums.items()
             if name in metrics and isinstance(each, Sum)
         }
-        return Evaluation(len(dataset), metrics, counts)
+        return Evaluation(sum(step.samples for step in steps), metrics, counts)
 
     def predict(self, data: str) -> Iterator[dict[str, Any]]:
         task = self.task
         read = task.read_for_prediction if isinstance(task, ReadsForPrediction) else task.read
-        yield from self.outputs(checked_dataset(read(data), data))
+        yield from self.outputs(open_file(task, read, data))
 
-    def outputs(self, dataset: Dataset, autocast: bool = True) -> Iterator[dict[str, Any]]:
+    def outputs(self, dataset: Data, autocast: bool = True) -> Iterator[dict[str, Any]]:
         for batch in self._read(dataset):
             for part, inputs in batch.mine.items():
                 with torch.no_grad(), self._measurer.autocast() if autocast else nullcontext():
                     outputs = self.task.predict(self.model, self._measurer.placed(inputs))
                 yield _one_each(outputs, len(batch.offsets[part]))
 
-    def _read(self, dataset: Dataset, whole: bool = False) -> Iterator[DealtBatch]:
-        """All of `dataset`, in order."""
-        size = len(dataset)
+    def _read(
+        self, dataset: Data, most: int | None = None, whole: bool = False
+    ) -> Iterator[DealtBatch]:
+        """All of `dataset`, or its first `most`, in order."""
         config = self.config.updated({"test": {"max_samples": None}})
-        timeline = Plan(config, {"test": size}).evaluation("test")
-        source = source_of(self.task, dataset, Order(size, None), self.task.seed)
+        timeline = Plan(config, sizes_of({"test": dataset})).evaluation("test")
+        source = source_of(self.task, dataset, self.task.seed)
         dealer = Dealer(source, "predict", None if whole else config.batch.micro_size)
-        return map(dealer.__getitem__, timeline.batches(Progress(), size))
+        return dealer.read(timeline, Progress(), most or timeline.samples, sys.maxsize)
 
 
 @dataclass(frozen=True)

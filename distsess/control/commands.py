@@ -35,6 +35,7 @@ class Diagnose:
     """Samples from outside the batch, which tell bad data from bad weights."""
     limits: Levels
     """The mean loss and the gradient norm that make this batch a spike."""
+    ends_stream: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,10 @@ class Leg:
     data_seconds: float = 0.0
     halted: SkipCause | None = None
     """Why the update after `steps` was not taken. It has changed nothing."""
+    halted_size: int | None = None
+    """That update's samples, which for a stream no timeline knows."""
+    ends_stream: bool = False
+    """A stream's epoch ends with the halted update, or else with `steps`."""
 
 
 @dataclass(frozen=True)

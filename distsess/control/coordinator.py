@@ -224,18 +224,19 @@ class Coordinator:
         reporter.count_steps(leg.steps)
         self._skipper.watch(command.start, leg.steps)
         if not leg.halted:
-            return self._summaries()
+            return self._summaries(leg.ends_stream)
         budget = command.sample_budget and command.sample_budget - samples
         start, size = next(
             self.plan.training.batches(command.start.after(samples, updates), budget)
         )
+        size = leg.halted_size or size
         if leg.halted == "non-finite" and not self._judge.obstacle_at(start.updates + 1):
             self._spend(start, size)
             events = self._diverged("the loss or gradient is not finite")
             events += reporter.summaries(closing=False)
             reporter.restart_empty_tallies()
             return events
-        self._halted = self._skipper.diagnose(start, size, leg.halted)
+        self._halted = self._skipper.diagnose(start, size, leg.halted, leg.ends_stream)
         return []
 
     def _diagnosed(self, command: Diagnose, found: Diagnosis) -> list[Event]:
@@ -251,7 +252,7 @@ class Coordinator:
         self._spend(command.start, command.size)
         known = isinstance(command, Omit)
         event = self.reporter.event(Skipped, cause=skip.cause, samples=[*skip.samples], known=known)
-        events = [event, *self._summaries()]
+        events = [event, *self._summaries(isinstance(command, Diagnose) and command.ends_stream)]
         self.reporter.restart_empty_tallies()
         return events
 
@@ -269,7 +270,10 @@ class Coordinator:
         self.state.spent = replace(spent, seconds=spent.seconds + seconds)
         self.reporter.count_time(activity, seconds)
 
-    def _summaries(self) -> list[Event]:
+    def _summaries(self, ends_stream: bool) -> list[Event]:
+        if ends_stream:
+            self.state.progress = replace(self.state.progress, ends_stream=True)
+            self._judge.meet_end_of_stream()
         ends_epoch = self.plan.training.ends_epoch(self.state.progress)
         self.state.epochs_ended += ends_epoch
         events: list[Event] = [*self.reporter.summaries(closing=False)]
@@ -284,7 +288,7 @@ class Coordinator:
     def _evaluated_more(self, command: Evaluate, leg: Leg, seconds: float) -> list[Event]:
         self._pace(command.split, command.batches, seconds)
         self._passes.setdefault((self._loaded, command.split), []).extend(leg.steps)
-        if self._evaluate(command.split).batches:
+        if not leg.ends_stream and self._evaluate(command.split).batches:
             return []
         batches = self._passes.pop((self._loaded, command.split))
         diverged = self._judge.take_pass(command.split, batches)

@@ -25,6 +25,14 @@ KNOWN_GOALS: dict[str, Goal] = {
 }
 
 
+def check_pairs(config: ValidationConfig, batches: int) -> None:
+    if config.confidence and batches < 2:
+        raise InputError(
+            "validation.confidence: a paired test needs several batches; "
+            "lower validation.batch_size"
+        )
+
+
 @dataclass(frozen=True)
 class Criterion:
     config: ValidationConfig

@@ -47,8 +47,8 @@ class Trained(Event):
     """The count of the loss: tokens, for a language model."""
     seconds: dict[str, float]
     """Time in `data`, `step`, `validation` and `saving`."""
-    epoch_updates: int
-    """Updates in this whole epoch."""
+    epoch_updates: int | None
+    """Updates in this whole epoch. For a stream, None until its last."""
     updates_left: int | None
     """Until the budget ends, if no rule stops the run sooner and nothing is rolled back."""
     every: str = ""

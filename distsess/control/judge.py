@@ -1,11 +1,12 @@
 """Steering: windows of readings, verdicts, promotion and annealing, and when to roll back."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from distsess.config.durations import Duration
 from distsess.control.commands import Step, joined_rows, whole_pass
-from distsess.control.criterion import Criterion
+from distsess.control.criterion import Criterion, check_pairs
 from distsess.control.events import Cause, Event, Validated
 from distsess.control.plan import Plan
 from distsess.control.reporter import Reporter
@@ -24,6 +25,7 @@ class Judge:
         self._reporter, self._base_rate = reporter, base_rate
         self._config = plan.config.validation
         self._centre_rows: dict[str, Any] = {}
+        self._last_pass: Progress | None = None
         if state.window and state.progress.updates < state.window.first:
             state.window = None  # the budget may have changed since it was planned
 
@@ -90,6 +92,8 @@ class Judge:
                     f"{self._config.metric}. Check its labels, and pass --amend."
                 )
             return f"the {split} {self._config.metric} is {reading}"
+        self._last_pass = Progress().after(sum(batch.samples for batch in batches), len(batches))
+        check_pairs(self._config, len(batches))
         window.readings.append(reading)
         if at_centre:
             at_centre.batch_values = self._batch_values(batches)
@@ -133,6 +137,19 @@ class Judge:
         now = self._state.progress.updates
         if self._state.judged != self._state.current and self._window.last != now:
             self._state.window = Window(now, now, closing=True)
+
+    def meet_end_of_stream(self) -> None:
+        """It comes without notice, so a point that lies there gets a window of one reading."""
+        state, now = self._state, self._state.progress
+        self.refresh_rate()
+        if now.updates >= self._window.first:
+            return
+        # After a roll-back the candidate's own point is not visited again.
+        point = _point_after(self._plan, replace(now, ends_stream=False))
+        is_here = (
+            point.reached(self._plan.training.clock(now)) and now.updates > state.settled.updates
+        )
+        state.window = Window(now.updates, now.updates) if is_here else None
 
     def is_due(self) -> bool:
         window = self._window
@@ -209,7 +226,7 @@ class Judge:
         state = self._state
         assert centre.value is not None and state.candidate
         state.verdicts += 1
-        whole = self._plan.evaluation(self._config.split).epoch_end(Progress())
+        whole = self._last_pass or self._plan.evaluation(self._config.split).epoch_end(Progress())
         return self._reporter.event(
             Validated,
             index=index,
@@ -251,6 +268,8 @@ def _point_after(plan: Plan, at: Progress) -> Duration:
     if plan.validates and validation.every:
         return validation.every.next_after(timeline.clock(at))
     at = timeline.begun(at)
+    if not timeline.has_length:
+        return Duration(at.epoch, "epochs")
     points = validation.per_epoch if plan.validates else 1
     updates = timeline.epoch_end(at).update
     passed = at.update * points // updates

@@ -5,6 +5,8 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+STREAM_HEAD = 32
+"""So many of a stream's first samples can be had from anywhere, as the samples -1, -2 and so on."""
 _ROUNDS = 8
 _FEWEST_HALF_BITS = 3  # a Feistel network on fewer bits favours some permutations
 

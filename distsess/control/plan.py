@@ -8,7 +8,7 @@ from functools import cached_property
 from distsess.config.batch_sizes import as_schedule
 from distsess.config.durations import Duration, Share
 from distsess.config.keys import Config, ScheduleConfig
-from distsess.control.timeline import Progress, Timeline
+from distsess.control.timeline import UNKNOWN, Progress, Timeline
 
 
 class RateSchedule:
@@ -51,8 +51,8 @@ class RateSchedule:
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    samples: Mapping[str, int]
-    """For each split that the run uses."""
+    samples: Mapping[str, int | None]
+    """For each split that the run uses. None is a stream."""
 
     @property
     def seed(self) -> int:
@@ -67,7 +67,7 @@ class Plan:
     @cached_property
     def training(self) -> Timeline:
         batch = self.config.batch
-        return Timeline(self.samples["train"], batch.schedule, batch.drop_last)
+        return Timeline(self.samples["train"] or UNKNOWN, batch.schedule, batch.drop_last)
 
     @cached_property
     def rates(self) -> RateSchedule:
@@ -78,6 +78,8 @@ class Plan:
         config = self.config
         section = config.test if split == "test" else config.validation
         size = section.batch_size or config.batch.schedule[0][1]
-        cap = section.max_samples if split in ("test", config.validation.split) else None
-        samples = min(self.samples[split], cap or self.samples[split])
+        whole = self.samples[split]
+        # A monitored stream is cut short too, since it may be endless.
+        is_capped = split in ("test", config.validation.split) or whole is None
+        samples = min(whole or UNKNOWN, (is_capped and section.max_samples) or UNKNOWN)
         return Timeline(samples, as_schedule(size, section.epoch_size))

@@ -86,7 +86,7 @@ class Reporter:
             samples=tally.samples,
             count=tally.count,
             seconds=dict.fromkeys(ACTIVITIES, 0.0) | tally.seconds,
-            epoch_updates=self._plan.training.epoch_end(self._state.progress).update,
+            epoch_updates=self._plan.training.epoch_updates(self._state.progress),
             updates_left=updates_left(self._plan, self._state),
             every=str(every),
             tokens=tally.tokens,

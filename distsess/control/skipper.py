@@ -7,7 +7,7 @@ from itertools import islice
 
 from distsess.control import spikes
 from distsess.control.commands import Diagnose, Diagnosis, Omit, Step, Train
-from distsess.control.order import Order
+from distsess.control.order import STREAM_HEAD, Order
 from distsess.control.plan import Plan
 from distsess.control.result import Skip, SkipCause, listed_samples
 from distsess.control.state import State
@@ -32,8 +32,10 @@ RUINED = (
 class Skipper:
     def __init__(self, plan: Plan, state: State) -> None:
         self._plan, self._state = plan, state
-        seed = plan.seed if plan.config.batch.shuffle else None
-        self._order = Order(plan.samples["train"], seed)
+        self._is_stream = not plan.training.has_length
+        """Then a sample is known by its position, where another epoch may have another one."""
+        seed = plan.seed if plan.config.batch.shuffle and not self._is_stream else None
+        self._order = Order(plan.training.samples, seed)
         self._spikes_let_through = 0
 
     @property
@@ -74,7 +76,7 @@ class Skipper:
 
     def around_named(self, leg: Train) -> Train | Omit:
         """The leg up to the first update that holds a named sample, or that update's omission."""
-        if not self._state.faults.named:
+        if self._is_stream or not self._state.faults.named:
             return leg
         batches = self._plan.training.batches(leg.start, leg.sample_budget)
         for done, (start, size) in enumerate(islice(batches, leg.updates)):
@@ -82,20 +84,27 @@ class Skipper:
                 return replace(leg, updates=done) if done else Omit(start, size)
         return leg
 
-    def diagnose(self, start: Progress, size: int, cause: SkipCause) -> Diagnose:
-        batch, whole = set(self._samples(start, size)), self._plan.samples["train"]
+    def diagnose(
+        self, start: Progress, size: int, cause: SkipCause, ends_stream: bool = False
+    ) -> Diagnose:
+        batch, whole = set(self._samples(start, size)), self._plan.samples["train"] or STREAM_HEAD
         # Spread over the set, because bad samples often lie together.
         spread = dict.fromkeys(whole * step // 16 for step in (0, 8, 15, 4, 12, 2, 10, 6, 14))
         others = [s for s in spread if s not in batch and s not in self._state.faults.named]
         weight = spikes.batch_weight(self._plan.training, start, size)
         loss, norm = self._state.peaks.limits
         limits = (loss / weight, norm / weight)
-        return Diagnose(start, size, cause, others[:_CONTROLS], limits)
+        controls = [-1 - sample if self._is_stream else sample for sample in others[:_CONTROLS]]
+        return Diagnose(start, size, cause, controls, limits, ends_stream)
 
     def refusal(self, command: Diagnose, found: Diagnosis) -> str | None:
         """Why this update may not be skipped."""
         bound = self._plan.config.stop.max_skips
-        if command.cause == "spike" or self._state.faults.non_finite < bound:
+        if (
+            command.cause == "spike"
+            or self._state.faults.non_finite < bound
+            or self._is_known(found)
+        ):
             return None
         if found.ruined:
             return f"{_place(command.start)}, {RUINED}"
@@ -110,7 +119,8 @@ class Skipper:
         """Why the run cannot go on, if named samples leave it nothing to train on from here."""
         timeline = self._plan.training
         ahead = max(_LOOK_AHEAD, timeline.epoch_end(start).update)
-        if not all(self._named_in(*batch) for batch in islice(timeline.batches(start), ahead)):
+        batches = islice(timeline.batches(start), ahead)
+        if self._is_stream or not all(self._named_in(*batch) for batch in batches):
             return None
         return (
             f"{_place(start)}, every update ahead would be skipped, because each holds a sample "
@@ -133,6 +143,7 @@ class Skipper:
 
     def skip_diagnosed(self, command: Diagnose, found: Diagnosis) -> Skip:
         state, faults = self._state, self._state.faults
+        is_known = self._is_known(found)
         faults.named |= dict.fromkeys(found.samples, command.cause)
         faults.ruined = found.ruined
         if command.cause == "spike":
@@ -140,9 +151,13 @@ class Skipper:
             faults.spikes_in_a_row += 1
             if faults.spikes_in_a_row >= NEW_LEVEL:
                 state.peaks = spikes.Peaks()
-        else:
+        elif not is_known:
             faults.non_finite += 1
         return self._skip(command.cause, found.samples)
+
+    def _is_known(self, found: Diagnosis) -> bool:
+        """A stream's named samples are run again, but use up no more skips than any others."""
+        return bool(found.samples) and {*found.samples} <= self._state.faults.named.keys()
 
     def skip_named(self, command: Omit) -> Skip:
         samples = self._named_in(command.start, command.size)

@@ -55,6 +55,7 @@ def updates_left(plan: Plan, state: State) -> int | None:
             "updates": end.amount - at.updates,
         }[end.unit]
         for end in budget_ends(plan.config.stop, state).values()
+        if timeline.has_length or end.unit != "epochs" or end.reached(timeline.clock(at))
     ]
     return max(0, math.ceil(min(left))) if left else None
 

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from distsess.config.batch_sizes import Schedule
 from distsess.config.durations import Clock, Duration
 
+UNKNOWN = 10**15
+"""Stands for the length of a stream, whose epoch is taken to go on until it is seen to end."""
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -21,6 +24,8 @@ class Progress:
     position: int = 0
     updates: int = 0
     samples: int = 0
+    ends_stream: bool = False
+    """A stream's epoch has been seen to end here."""
 
     def after(self, samples: int, updates: int = 1) -> "Progress":
         return Progress(
@@ -38,11 +43,22 @@ class Timeline:
     sizes: Schedule
     drop_last: bool = False
 
+    @property
+    def has_length(self) -> bool:
+        return self.samples != UNKNOWN
+
     def clock(self, at: Progress) -> Clock:
         return Clock(at.updates, at.samples, at.epoch - 1 + self.ends_epoch(at))
 
     def ends_epoch(self, at: Progress) -> bool:
-        return self.samples - at.position < (self.size(at) if self.drop_last else 1)
+        return at.ends_stream or self.samples - at.position < self.fewest(at)
+
+    def fewest(self, at: Progress) -> int:
+        """The samples that it takes for a batch to start here."""
+        return self.size(at) if self.drop_last else 1
+
+    def epoch_updates(self, at: Progress) -> int | None:
+        return self.epoch_end(at).update if self.has_length or at.ends_stream else None
 
     def begun(self, at: Progress) -> Progress:
         """Where the next update starts."""

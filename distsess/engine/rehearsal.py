@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,15 +24,14 @@ from torch.overrides import TorchFunctionMode
 
 from distsess.children import Child, GoneError, Parent, die_with
 from distsess.control.commands import whole_pass
-from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.sums import Sum, Sums, added
 from distsess.control.timeline import Progress
-from distsess.engine.datasets import source_of
+from distsess.engine.datasets import Data, for_a_trial, source_of
 from distsess.engine.isolation import isolate
 from distsess.engine.measurer import Measurer, on_host, whole_batch, whole_model
 from distsess.engine.outline import stand_in_model
-from distsess.engine.task import Dataset, Task
+from distsess.engine.task import Task
 from distsess.errors import one_line
 from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.seeding import seed_generators
@@ -76,7 +75,7 @@ class Findings:
 def rehearse_task(
     plan: Plan,
     task: Task,
-    datasets: Mapping[str, Dataset],
+    datasets: Mapping[str, Data],
     seconds: float,
     interruption: Callable[[], str | None] = lambda: None,
 ) -> Findings:
@@ -107,7 +106,7 @@ def rehearse_task(
 def _in_child(
     plan: Plan,
     task: Task,
-    datasets: Mapping[str, Dataset],
+    datasets: Mapping[str, Data],
     seconds: float,
     trainer: int,
     parent: Parent,
@@ -170,19 +169,20 @@ class _Rehearsal:
         self,
         plan: Plan,
         task: Task,
-        datasets: Mapping[str, Dataset],
+        datasets: Mapping[str, Data],
         findings: Findings,
         report: Callable[[], None],
     ) -> None:
         config, cpu = plan.config, torch.device("cpu")
         self._plan, self._task, self._datasets = plan, task, datasets
+        self._data = cache(lambda split: for_a_trial(datasets[split], 2 * _MOST_SAMPLES, plan.seed))
         self._findings, self._report = findings, report
         build = stand_in_model if config.cluster.sharding else whole_model
         self.measurer = Measurer(
             task, config.updated({"compile": False}), plan.seed, cpu, build=build
         )
         self._model = self.measurer.model
-        size = min(config.batch.schedule[0][1], plan.samples["train"])
+        size = min(config.batch.schedule[0][1], len(self._data("train")))
         share = config.batch.micro_size or -(-size // config.cluster.fewest)
         fitting = max(share, min(2 * share, 4))  # with no gradient. A half of one has no others
         self._half = min(_MOST_SAMPLES, size, fitting) // 2
@@ -271,7 +271,7 @@ class _Rehearsal:
     def _look_for_kept_outputs(self) -> None:
         """Measures more between two calls of `summarize`, and gives both the same sums."""
         split = next(name for name in ("validation", "test", "train") if name in self._datasets)
-        size, samples = max(2 * self._half, 1), self._plan.samples[split]
+        size, samples = max(2 * self._half, 1), len(self._data(split))
         dealer = Dealer(self._source(split, 0, training=False), "predict")
         first, second = (
             dealer[Progress(position=min(at, max(samples - size, 0))), min(size, samples)]
@@ -306,5 +306,5 @@ class _Rehearsal:
     def _source(self, split: str, turn: int, training: bool) -> Source:
         """It never calls `set_epoch`, which may be slow, or rewrite files that the run reads."""
         plan = self._plan
-        order = Order(plan.samples[split], plan.seed if plan.config.batch.shuffle else None)
-        return source_of(self._task, self._datasets[split], order, plan.seed + turn, training)
+        shuffle = plan.seed if plan.config.batch.shuffle else None
+        return source_of(self._task, self._data(split), plan.seed + turn, shuffle, training)

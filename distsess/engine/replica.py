@@ -1,15 +1,13 @@
 """One rank's copy of the model, and what it does for each command."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, TypeVar
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from distsess.control.commands import Diagnose, Diagnosis, Evaluate, Leg, Omit, Step, Train
-from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.spikes import batch_weight
 from distsess.control.sums import Sums, added
@@ -17,18 +15,20 @@ from distsess.control.timeline import Progress
 from distsess.control.weights import Weights
 from distsess.engine.agreement import Agreement
 from distsess.engine.buffers import KeptBuffers
-from distsess.engine.datasets import source_of
+from distsess.engine.datasets import Data, source_of
 from distsess.engine.diagnoser import Diagnoser
 from distsess.engine.group import Group
 from distsess.engine.guard import Guard
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import on_host, whole_batch
 from distsess.engine.strategy import strategy_for
-from distsess.engine.task import Dataset, Task
+from distsess.engine.task import Task
+from distsess.engine.weights import check_storable
 from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.loader import TrainingBatches
 from distsess.feed.seeding import seed_generators
-from distsess.feed.source import Epoch
+from distsess.feed.source import Epoch, StreamSource
+from distsess.feed.stream_reader import Rank
 
 T = TypeVar("T")
 
@@ -38,10 +38,11 @@ class Replica:
         self,
         plan: Plan,
         task: Task,
-        datasets: Mapping[str, Dataset],
+        datasets: Mapping[str, Data],
         group: Group,
         device: torch.device,
         hooks: Sequence[Hook] = (),
+        still_alive: Callable[[], None] = lambda: None,
     ) -> None:
         config, self._plan, self.group = plan.config, plan, group
         self._strategy = strategy_for(config, group.size)(plan, task, hooks, group, device)
@@ -52,16 +53,22 @@ class Replica:
         self._is_storable = False
 
         epoch = Epoch(datasets["train"], plan.seed)
+        rank = Rank(
+            group.rank,
+            group.each_ranks,
+            still_alive,
+            lambda state: check_storable({"state": state}),
+        )
         # In training, BatchNorm refuses a micro-batch of one sample.
         normalised = any(isinstance(module, _BatchNorm) for module in self.model.modules())
 
         def dealer(split: str, purpose: Literal["train", "evaluate"]) -> Dealer:
             training = purpose == "train"
-            order = Order(
-                plan.samples[split], plan.seed if training and config.batch.shuffle else None
-            )
+            shuffle = plan.seed if training and config.batch.shuffle else None
             told = epoch if split == "train" else None
-            source = source_of(task, datasets[split], order, plan.seed, training, told)
+            source = source_of(task, datasets[split], plan.seed, shuffle, training, told, rank)
+            if isinstance(source, StreamSource) and (training or split == config.validation.split):
+                self.state.streams[purpose] = source.reader
             smallest = 2 if training and normalised else 1
             share = group.rank, group.size, smallest, self._strategy.in_rounds
             return Dealer(source, purpose, config.batch.micro_size, *share)
@@ -85,11 +92,15 @@ class Replica:
             data_seconds += time.perf_counter() - asked
             weight = batch_weight(self._plan.training, batch.start, batch.size)
             rows.append(self._update(batch, command.scale, guard, weight))
-            sizes.append((batch.size, weight))
+            sizes.append((batch.size, weight, batch.ends_stream))
             if not guard.runs_ahead and guard.halted:
                 break
             asked = time.perf_counter()
+        if not sizes:
+            return Leg([], ends_stream=True)
         taken, halted = guard.finish()
+        done = sum(size for size, *_ in sizes[: len(taken)])
+        self._training.source.settle(command.start.position + done)
         if taken and not self._is_storable:  # now, and not after minutes of work
             self.state.check_storable()
             self._is_storable = True
@@ -97,9 +108,10 @@ class Replica:
         totals = map(added, self._by_batch(mine))
         steps = [
             Step(size, sums, norm, (loss * weight, norm * weight))
-            for (size, weight), sums, (loss, norm) in zip(sizes, totals, taken, strict=False)
+            for (size, weight, _), sums, (loss, norm) in zip(sizes, totals, taken, strict=False)
         ]
-        return Leg(steps, data_seconds, halted)
+        size, _, ends_stream = sizes[len(taken) if halted else -1]
+        return Leg(steps, data_seconds, halted, size if halted else None, ends_stream)
 
     def _update(self, batch: DealtBatch, scale: float, guard: Guard, weight: float) -> list[Sums]:
         """One whole update. Returns this rank's sums."""
@@ -145,11 +157,18 @@ class Replica:
         if command.start.updates == 0:
             self.group.broadcast_tensors(self.measurer.stored_buffers().values())
         timeline, dealer = self._plan.evaluation(command.split), self._evaluation[command.split]
-        places = list(islice(timeline.batches(command.start), command.batches))
+        ends_stream = True  # also if no batch is left
+
+        def batches() -> Iterator[DealtBatch]:
+            nonlocal ends_stream
+            for batch in dealer.read(timeline, command.start, None, command.batches):
+                ends_stream = batch.ends_stream
+                yield batch
+
         with self.state.evaluating():
-            mine = self.measurer.evaluate(map(dealer.__getitem__, places))
+            mine = self.measurer.evaluate(batches())
             self._strategy.rest()
-        return Leg(list(map(whole_batch, self._by_batch(mine))))
+        return Leg(list(map(whole_batch, self._by_batch(mine))), ends_stream=ends_stream)
 
     def _by_batch(self, mine: list[list[T]]) -> list[list[T]]:
         """Each batch's micro-batches from all ranks, on rank 0. Other ranks get nothing."""

@@ -25,6 +25,7 @@ from distsess.engine.weights import (
     unpacked,
 )
 from distsess.errors import InputError
+from distsess.feed.stream_reader import StreamReader
 
 
 class TrainState:
@@ -34,6 +35,7 @@ class TrainState:
         self, task: Task, model: torch.nn.Module, config: OptimizerConfig, hooks: Sequence[Hook]
     ) -> None:
         self.model, self.hooks = model, list(hooks)
+        self.streams: dict[str, StreamReader] = {}
         self._parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._trainable_at_first = {n for n, p in self._parameters.items() if p.requires_grad}
         if not self._trainable_at_first:
@@ -128,6 +130,7 @@ class TrainState:
 
     def _other_parts(self) -> dict[str, Any]:
         at_first = self._trainable_at_first
+        cursors = {name: reader.state_dict() for name, reader in self.streams.items()}
         return {
             "optimizer": self.optimizers.state_dict(),
             "training": {
@@ -139,6 +142,7 @@ class TrainState:
                 },
                 "weights": self._swapped(),
                 "hooks": {name: hook.state_dict() for name, hook in self._named_hooks().items()},
+                **({"streams": cursors} if cursors else {}),
             },
         }
 
@@ -158,6 +162,9 @@ class TrainState:
         for name, hook in self._named_hooks().items():
             if name in training.get("hooks", ()):
                 hook.load_state_dict(own_copy(training["hooks"][name], self.trained[0].device))
+        for name, reader in self.streams.items():
+            cursor = own_copy(training.get("streams", {}).get(name), self.trained[0].device)
+            reader.load_state_dict(cursor, amended)
 
     def _named_hooks(self) -> dict[str, Hook]:
         """By class and not by position, so that an amendment may add one."""

@@ -54,8 +54,11 @@ class Task(ABC):
         """A new model. The generators are seeded, so its initial weights follow from the seed."""
 
     @abstractmethod
-    def dataset(self, split: str) -> Dataset | None:
-        """The "train", "validation" or "test" data, or None if there is none."""
+    def dataset(self, split: str) -> Dataset | Iterable[Any] | None:
+        """The "train", "validation" or "test" data, or None if there is none.
+
+        What can only be iterated over is a stream, and is asked for again for each pass over it.
+        """
 
     @abstractmethod
     def measure(self, model: Any, batch: Any) -> Mapping[str, "Sum | Rows"]:
@@ -84,7 +87,10 @@ class Task(ABC):
         return default_collate(samples)
 
     def lengths(self, dataset: Any, indices: Sequence[int]) -> Sequence[int] | None:
-        """The relative cost of each sample, so that workers can be dealt equal loads."""
+        """The relative cost of each sample, so that workers can be dealt equal loads.
+
+        For a stream, `dataset` is the list of one batch's samples.
+        """
         return None
 
     def summarize(self, sums: Mapping[str, Any]) -> dict[str, float]:
@@ -105,7 +111,7 @@ class Task(ABC):
         """
         return None
 
-    def read(self, path: str) -> Dataset:
+    def read(self, path: str) -> Dataset | Iterable[Any]:
         """The data in a file given with `--data`."""
         raise InputError(f"--data: {type(self).__name__} needs a read(path) method to open {path}")
 

@@ -1,10 +1,10 @@
 """Cuts a batch into micro-batches and deals them to ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from distsess.control.timeline import Progress
+from distsess.control.timeline import Progress, Timeline
 from distsess.feed.source import Source
 
 
@@ -27,6 +27,7 @@ class DealtBatch(NamedTuple):
     """All the ranks that are `idle`."""
     padding: int = 0
     """How often this rank repeats a micro-batch, to run as many as any other."""
+    ends_stream: bool = False
 
     @property
     def turns(self) -> list[tuple[int, bool]]:
@@ -51,6 +52,16 @@ class Dealer:
     def __getitem__(self, place: tuple[Progress, int]) -> DealtBatch:
         start, size = place
         return self.deal(start, self.source.samples(start, size))
+
+    def read(
+        self, timeline: Timeline, start: Progress, budget: int | None, count: int
+    ) -> Iterator[DealtBatch]:
+        """The batches at `Source.places`. Training settles for itself, since it may halt."""
+        for place in self.source.places(timeline, start, budget, count):
+            batch = self[place.start, place.size]
+            if self.purpose != "train":
+                self.source.settle(place.start.position + place.size)
+            yield batch._replace(ends_stream=True) if place.ends_stream else batch
 
     def deal(self, start: Progress, samples: list[int]) -> DealtBatch:
         size, workers, training = len(samples), self.workers, self.purpose == "train"

@@ -11,7 +11,7 @@ from distsess.feed.loader_pool import LoaderDiedError, LoaderPool
 
 
 class TrainingBatches:
-    """The stream of training batches, read ahead by loader processes if there are any."""
+    """The training batches, read ahead by loader processes if there are any and it is no stream."""
 
     def __init__(
         self,
@@ -29,6 +29,9 @@ class TrainingBatches:
         self._next: tuple[Progress, int | None] | None = None
 
     def take(self, start: Progress, budget: int | None, count: int) -> Iterator[DealtBatch]:
+        if not self._timeline.has_length:
+            yield from self._dealer.read(self._timeline, start, budget, count)
+            return
         for _ in range(count):
             batch = self._read(start, budget)
             start = self._timeline.begun(batch.start.after(batch.size))

@@ -1,19 +1,43 @@
 """From a position in the data to a global batch. A source knows nothing of ranks."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from distsess.control.order import Order
-from distsess.control.timeline import Progress
+from distsess.control.timeline import Progress, Timeline
+from distsess.errors import InputError
 from distsess.feed.seeding import generator_states, seed_generators
+from distsess.feed.stream_reader import PROOF, StreamReader
+
+
+class Place(NamedTuple):
+    """Where a batch lies."""
+
+    start: Progress
+    size: int
+    ends_stream: bool = False
 
 
 class Source(Protocol):
-    """Its answers depend on its arguments alone, so any process may ask, in any order."""
+    """Its answers depend on its arguments alone.
+
+    Any process may ask an indexed one, in any order. Of a stream's, all ranks ask for `places`
+    together, and then only for the samples in those.
+    """
+
+    def places(
+        self, timeline: Timeline, start: Progress, budget: int | None, count: int
+    ) -> Iterator[Place]:
+        """The next `count` batches, or fewer if the budget or a stream's epoch ends."""
+
+    def settle(self, position: int) -> None:
+        """The samples before this position are done with."""
 
     def samples(self, start: Progress, size: int) -> list[int]:
         """The numbers of the samples in the batch that starts here."""
@@ -52,6 +76,14 @@ class IndexedSource:
     training: bool = False
     epoch: Epoch | None = None
     _draws: bool | None = None
+
+    def places(
+        self, timeline: Timeline, start: Progress, budget: int | None, count: int
+    ) -> Iterator[Place]:
+        return (Place(*place) for place in islice(timeline.batches(start, budget), count))
+
+    def settle(self, position: int) -> None:
+        pass
 
     def samples(self, start: Progress, size: int) -> list[int]:
         return self.order.samples(start.epoch, start.position, size)
@@ -95,6 +127,66 @@ class IndexedSource:
             items.append(self.dataset[index])
             self._draws = self._draws or generator_states() != seeded
         return items
+
+
+@dataclass
+class StreamSource:
+    """A stream, in its own order. Every rank reads all of it, and so finds the same batches."""
+
+    reader: StreamReader
+    name: str
+    seed: int
+    collate: Callable[[Any], Any]
+    costs: Callable[[Any, Sequence[int]], Sequence[int] | None]
+    training: bool = False
+
+    def places(
+        self, timeline: Timeline, start: Progress, budget: int | None, count: int
+    ) -> Iterator[Place]:
+        self.reader.go_to(start)
+        for left, (at, size) in zip(
+            range(count, 0, -1), timeline.batches(start, budget), strict=False
+        ):
+            if left == min(count, -(-PROOF // size)):  # the last that a snapshot could then use
+                self.reader.take_bookmark()
+            # Just far enough to tell whether another batch follows.
+            enough = max(size + timeline.fewest(at.after(size)), timeline.fewest(at))
+            found = self.reader.read_to(at.position + enough) - at.position
+            if found < timeline.fewest(at):
+                if not at.position:
+                    raise InputError(self._too_short(at, found, timeline.fewest(at)))
+                return  # an amendment has moved the end
+            yield Place(
+                at, min(size, found), is_last := found < size + timeline.fewest(at.after(size))
+            )
+            if is_last:
+                return
+
+    def settle(self, position: int) -> None:
+        self.reader.settle(position)
+
+    def samples(self, start: Progress, size: int) -> list[int]:
+        return list(range(start.position, start.position + size))
+
+    def lengths(self, start: Progress, samples: list[int]) -> Sequence[int] | None:
+        return self.costs([*map(self.reader.sample, samples)], range(len(samples)))
+
+    def load(self, start: Progress, samples: list[int], part: int, offsets: Sequence[int]) -> Any:
+        items = [self.reader.sample(samples[offset]) for offset in offsets]
+        seed_generators("collate", self.seed, int(self.training), start.epoch, start.position, part)
+        # `collate` often pops a label, and a diagnosis needs the same sample again.
+        return self.collate(
+            [copy.copy(item) if isinstance(item, MutableMapping) else item for item in items]
+        )
+
+    def _too_short(self, start: Progress, found: int, size: int) -> str:
+        if found:
+            return (
+                f"batch.size: {size} is more than the {found} training samples, so drop_last would "
+                "leave none"
+            )
+        later = f" in epoch {start.epoch}. Have it begin anew, or lower stop.max_epochs"
+        return f"{self.name} has no samples{later if start.epoch > 1 else ''}"
 
 
 def _reads_at_once(dataset: Any) -> Callable[[list[int]], Any] | None:

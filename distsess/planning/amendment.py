@@ -17,6 +17,7 @@ from distsess.engine.outline import NoOutlineError, outline_model
 from distsess.engine.streaming import outlined
 from distsess.engine.weights import misfits
 from distsess.errors import InputError
+from distsess.feed.stream_reader import UNREPEATABLE
 from distsess.store.folder import Folder
 from distsess.store.manifest import Manifest
 from distsess.store.reader import Reader
@@ -35,6 +36,8 @@ def amend(
     state.forget_faults()
     state.amended_at, state.misses = state.spent.updates, 0
     kept = min((kept_by_amending(Config, key) for key in changes), default=max(Keeps))
+    if _stream_changed(folder):
+        kept = Keeps.NO_READING
     if kept < Keeps.OPEN_WINDOW:
         state.window = None  # its place or its readings belong to the old recipe
     # The paired test compares batch with batch, and their size follows `batch.size` by default.
@@ -92,6 +95,8 @@ def may_be_mended(manifest: Manifest, folder: Folder) -> bool:
 
     Not while the run is merely interrupted: a job that always passes the flag must resume exactly.
     """
+    if _stream_changed(folder):
+        return True
     if manifest.state.faults == Faults():
         return False
     if read_run(folder).result.state in ("failed", "finished"):
@@ -100,6 +105,11 @@ def may_be_mended(manifest: Manifest, folder: Folder) -> bool:
         "--amend: the recipe is unchanged, so the run goes on as it is"
     )
     return False
+
+
+def _stream_changed(folder: Folder) -> bool:
+    result = read_run(folder).result
+    return result.state == "failed" and UNREPEATABLE in (result.reason or "")
 
 
 def _check_fit(manifest: Manifest, job: Job, folder: Folder) -> None:

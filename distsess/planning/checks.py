@@ -4,13 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
+from distsess.config.durations import Duration
 from distsess.config.keys import Config
+from distsess.control.criterion import check_pairs
 from distsess.control.plan import Plan
 from distsess.control.timeline import Progress
 from distsess.engine.hook import Hook
 from distsess.engine.optimizers import build_optimizer, check_sharded, optimizer_config
 from distsess.engine.task import Task
 from distsess.errors import InputError
+
+NO_LENGTH = "needs the length of the training data, which a stream does not tell"
 
 
 def check_methods(task: Task) -> None:
@@ -51,7 +55,7 @@ def check_sizes(plan: Plan) -> None:
     if "train" not in samples:
         raise InputError('the task has no training data: dataset("train") returned None')
     largest = max(size for _, size in config.batch.schedule)
-    if config.batch.drop_last and largest > samples["train"]:
+    if config.batch.drop_last and largest > plan.training.samples:
         raise InputError(
             f"batch.size: {largest} is more than the {samples['train']} training samples, so "
             "drop_last would leave none"
@@ -62,9 +66,23 @@ def check_sizes(plan: Plan) -> None:
         if split not in samples and (key, split) != ("split", "validation"):
             raise InputError(f"validation.{key}: the task has no {split!r} data")
     if validation.confidence and plan.validates:
-        batches = plan.evaluation(validation.split).epoch_end(Progress()).updates
-        if batches < 2:
+        check_pairs(validation, plan.evaluation(validation.split).epoch_end(Progress()).updates)
+
+
+def check_stream(plan: Plan) -> None:
+    """Refuses what would need an epoch's length before the epoch has ended."""
+    if plan.training.has_length:
+        return
+    validation, schedule = plan.config.validation, plan.config.optimizer.schedule
+    if plan.validates and validation.per_epoch > 1:
+        raise InputError(
+            f"validation.per_epoch: {validation.per_epoch} {NO_LENGTH}. Set validation.every "
+            "instead, such as '500 updates'."
+        )
+    spans = {"warmup": schedule.warmup, "over": schedule.over}
+    spans["every"] = schedule.every if schedule.type == "exponential" else None
+    for key, span in spans.items():
+        if isinstance(span, Duration) and span.unit == "epochs":
             raise InputError(
-                "validation.confidence: a paired test needs several batches; "
-                "lower validation.batch_size"
+                f"optimizer.schedule.{key}: {span} {NO_LENGTH}. Set it in updates or samples."
             )

@@ -11,14 +11,13 @@ from distsess.config.keys import Config
 from distsess.control.commands import Evaluate, Step, Train, whole_pass
 from distsess.control.criterion import Criterion
 from distsess.control.judge import next_window
-from distsess.control.order import Order
 from distsess.control.plan import Plan
 from distsess.control.result import listed_samples
 from distsess.control.skipper import RUINED, Skipper
 from distsess.control.state import State
 from distsess.control.sums import Sums
 from distsess.control.timeline import Progress
-from distsess.engine.datasets import source_of
+from distsess.engine.datasets import for_a_trial, source_of
 from distsess.engine.devices import local_device
 from distsess.engine.group import Group
 from distsess.engine.measurer import Measurer, whole_batch
@@ -49,10 +48,11 @@ class FirstWindow(TypedDict):
 
 class Rehearsal(TypedDict):
     action: str
-    samples: dict[str, int]
+    samples: dict[str, int | None]
+    """None for a stream, as are the updates and the window that depend on its length."""
     data: dict[str, Any] | None
     parameters: int | None
-    updates_per_epoch: int
+    updates_per_epoch: int | None
     first_window: FirstWindow | None
     memory: Memory | None
     disk: Disk | None
@@ -84,13 +84,16 @@ def try_run(config: Config, fresh: bool, amend: bool = False) -> Rehearsal:
     window = next_window(plan, State())
     resumes = "resume" if prepared.manifest.snapshots else "start"
     first_window = FirstWindow(first=window.first, centre=window.middle, last=window.last)
+    is_placed = (
+        plan.training.has_length or window.last < plan.training.epoch_end(Progress()).updates
+    )
     return Rehearsal(
         action="nothing" if prepared.already_finished else resumes,
         samples=dict(plan.samples),
         data=job.task.explain_data(job.datasets) if isinstance(job.task, ExplainsData) else None,
         parameters=sizes.parameters if sizes else parameters,
-        updates_per_epoch=plan.training.epoch_end(Progress()).updates,
-        first_window=first_window if plan.validates else None,
+        updates_per_epoch=plan.training.epoch_updates(Progress()),
+        first_window=first_window if plan.validates and is_placed else None,
         memory=sizes.memory(plan) if sizes else None,
         disk=sizes.disk(plan) if sizes else None,
         fits=fits,
@@ -153,8 +156,8 @@ def _try(job: Job, sizes: Sizes | None, unchecked: list[str]) -> int | None:
 
 def _try_one_update(job: Job, plan: Plan, device: torch.device, share: int) -> int:
     replica = Replica(plan, job.task, job.datasets, Group(), device, job.hooks)
-    if replica.train(Train(Progress(), 1, 1.0, share)).halted:
-        _try_to_skip(job.plan, replica, share)
+    if size := replica.train(Train(Progress(), 1, 1.0, share)).halted_size:
+        _try_to_skip(job.plan, replica, size)
     if plan.validates:
         (batch,) = replica.evaluate(Evaluate(plan.config.validation.split, Progress(), 1)).steps
         _try_reading(job, batch)
@@ -166,10 +169,10 @@ def _try_stand_ins(job: Job, measurer: Measurer, share: int) -> None:
     plan = job.plan
 
     def first(split: str, training: bool) -> DealtBatch:
-        order, data = Order(plan.samples[split], None), job.datasets[split]
+        data = for_a_trial(job.datasets[split], share, plan.seed)
         epoch = Epoch(data, plan.seed) if split == "train" else None
-        source = source_of(job.task, data, order, plan.seed, training, epoch)
-        return Dealer(source, "predict")[Progress(), min(share, plan.samples[split])]
+        source = source_of(job.task, data, plan.seed, None, training, epoch)
+        return Dealer(source, "predict")[Progress(), min(share, len(data))]
 
     for weight in (each for each in measurer.parameters() if each.requires_grad):
         weight.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
@@ -186,10 +189,9 @@ def _try_reading(job: Job, batch: Step) -> None:
     criterion.reading(job.task.summarize(whole_pass([batch])))
 
 
-def _try_to_skip(plan: Plan, replica: Replica, share: int) -> None:
+def _try_to_skip(plan: Plan, replica: Replica, size: int) -> None:
     """The first update is not finite: fails only where the run would."""
     skipper, start = Skipper(plan, State()), Progress()
-    _, size = next(plan.training.batches(start, share))
     command = skipper.diagnose(start, size, "non-finite")
     found = replica.diagnose(command, lambda: None)
     if found.ruined:

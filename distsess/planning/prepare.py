@@ -18,10 +18,10 @@ from distsess.control.events import Amended, Callback
 from distsess.control.plan import Plan
 from distsess.control.state import State
 from distsess.control.stoppers import finish_reason
-from distsess.engine.datasets import open_datasets
+from distsess.engine.datasets import Data, open_datasets, sizes_of
 from distsess.engine.hook import Hook
 from distsess.engine.optimizers import check_optimizer
-from distsess.engine.task import Dataset, Task
+from distsess.engine.task import Task
 from distsess.errors import InputError, suggestion
 from distsess.feed.seeding import seed_generators
 from distsess.formats.inventory import ReadsShards
@@ -157,13 +157,13 @@ def _look_at_folder(config: Config, fresh: bool, amending: bool, thorough: bool)
     return _Found(folder, fresh, commits, last, assets)
 
 
-def _plan(task: Task, config: Config, found: _Found) -> tuple[Plan, Mapping[str, Dataset]]:
+def _plan(task: Task, config: Config, found: _Found) -> tuple[Plan, Mapping[str, Data]]:
     for uri in task.files():
         if not is_corpus(str(uri), task):
             files.local_copy(str(uri))  # names a missing file before the task trips over it
     splits = dict.fromkeys(["train", config.validation.split, *config.validation.monitor, "test"])
     datasets = open_datasets(task, splits)
-    plan = Plan(config, {split: len(dataset) for split, dataset in datasets.items()})
+    plan = Plan(config, sizes_of(datasets))
     checks.check_sizes(plan)
     plan = resolve.with_choices(plan, found.begun.config if found.begun else {})
     check_optimizer(plan.config.optimizer)

@@ -20,9 +20,11 @@ from distsess.control.state import State
 from distsess.control.stoppers import budget_ends
 from distsess.control.timeline import Progress
 from distsess.errors import InputError
+from distsess.planning.checks import check_stream
 
 REPRODUCIBLE_PARTS = 4
 """Micro-batches in a reproducible batch unless `micro_size` is set; more workers would idle."""
+_TYPICAL_EPOCH = 2500  # updates, to space a stream's reports by
 
 
 def with_environment(config: Config, task: Named | Mapping[str, Any] | None) -> Config:
@@ -79,9 +81,11 @@ def with_choices(plan: Plan, recorded: Mapping[str, Any]) -> Plan:
         over = earlier.get("optimizer.schedule.over") or _first_budget(plan)
         choices["optimizer"] = {"schedule": {"over": over}}
     if not config.tracking.every:
-        updates = plan.training.epoch_end(Progress()).updates
+        updates = plan.training.epoch_updates(Progress()) or _TYPICAL_EPOCH
         choices["tracking"] = {"every": f"{min(max(updates // 50, 10), 500)} updates"}
-    return Plan(config.updated(choices), plan.samples)
+    plan = Plan(config.updated(choices), plan.samples)
+    check_stream(plan)
+    return plan
 
 
 def with_one_epoch(plan: Plan, given: Config, defaults: Mapping[str, Any]) -> Plan:
@@ -109,11 +113,12 @@ def _goal(plan: Plan) -> str | None:
 
 def _first_budget(plan: Plan) -> str:
     stop, size = plan.config.stop, plan.config.batch.schedule[0][1]
+    timeline = plan.training
     budgets = [
         (amount * samples, f"{amount} {unit}")
         for amount, unit, samples in (
-            (stop.max_epochs, "epochs", plan.samples["train"]),
-            (stop.max_updates, "updates", min(size, plan.samples["train"])),
+            (stop.max_epochs if timeline.has_length else None, "epochs", timeline.samples),
+            (stop.max_updates, "updates", min(size, timeline.samples)),
             (stop.max_samples, "samples", 1),
         )
         if amount
@@ -121,8 +126,9 @@ def _first_budget(plan: Plan) -> str:
     if not budgets:
         schedule = plan.config.optimizer.schedule
         what = f"a {schedule.type} schedule" if schedule.ends else f"a warm-up of {schedule.warmup}"
+        budget = "in the data" if timeline.has_length else "in updates or samples for a stream"
         raise InputError(
-            f"optimizer.schedule.over: needed when stop sets no budget in the data, since {what} "
+            f"optimizer.schedule.over: needed when stop sets no budget {budget}, since {what} "
             "needs the run's length. Set it, or stop.max_updates or stop.max_samples."
         )
     return min(budgets)[1]

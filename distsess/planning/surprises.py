@@ -48,6 +48,8 @@ def _no_effect_warnings(
         unused.append(("validation.", keys, "the run has no validation"))
     if "test" not in plan.samples:
         unused.append(("test.", ("max_samples",), "the task has no test data"))
+    if not plan.training.has_length:
+        unused.append(("batch.", ("loader_workers",), "each worker reads a stream itself"))
     for prefix, keys, reason in unused:
         section = sections[prefix]
         # By value, since a recorded configuration spells every default out.
@@ -80,6 +82,8 @@ def _default_budget_warnings(plan: Plan, state: State, given: Collection[str]) -
     own = {key: end for key, end in ends.items() if key in given}
     timed = ["max_time"] if stop.max_time and "max_time" in given else []
     for key in sorted(ends.keys() - own.keys()):
+        if ends[key].unit == "epochs" and not timeline.has_length:
+            continue
         last = timeline.until(state.progress, ends[key])
         if (own or timed) and not any(end.reached(timeline.clock(last)) for end in own.values()):
             updates = state.spent.updates + last.updates - state.progress.updates
@@ -127,6 +131,8 @@ def mention_surprises(plan: Plan) -> None:
             fits,
             config.validation.readings,
         )
+    for note in _stream_notes(plan):
+        logger.info("%s", note)
     workers = config.cluster.most
     parts = count_parts(max(s for _, s in config.batch.schedule), config.batch.micro_size, workers)
     if parts < workers:
@@ -137,6 +143,27 @@ def mention_surprises(plan: Plan) -> None:
             workers - parts,
             workers,
         )
+
+
+def _stream_notes(plan: Plan) -> Iterator[str]:
+    """Nothing shows whether a stream is endless, so these cannot be errors."""
+    config, stop, validation = plan.config, plan.config.stop, plan.config.validation
+    if not plan.training.has_length:
+        if plan.validates and (not validation.every or validation.every.unit == "epochs"):
+            yield (
+                "A stream is validated only where an epoch ends, and by one reading. If it is long "
+                "or endless, set validation.every, such as '500 updates'."
+            )
+        if not (stop.max_updates or stop.max_samples or stop.max_time):
+            yield "If the stream is endless, set stop.max_updates, max_samples or max_time."
+    read = [validation.split, *validation.monitor, *["train"] * validation.require_train]
+    for split in dict.fromkeys([*read * plan.validates, "test"]):
+        section = "test" if split == "test" else "validation"
+        if plan.samples.get(split, 0) is None and not getattr(config, section).max_samples:
+            yield (
+                f"Evaluation reads the {split} stream to its end. If it is endless, set "
+                f"{section}.max_samples."
+            )
 
 
 def _shortest_early_window(plan: Plan) -> int:

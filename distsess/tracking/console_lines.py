@@ -52,7 +52,8 @@ class Pace:
 
 
 def position(event: Trained) -> str:
-    return f"epoch {event.epoch} {event.update}/{event.epoch_updates}"
+    of = f"/{event.epoch_updates}" if event.epoch_updates else ""
+    return f"epoch {event.epoch} {'' if of else 'update '}{event.update}{of}"
 
 
 def describe(event: Event) -> str | None:

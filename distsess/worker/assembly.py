@@ -13,12 +13,11 @@ from distsess.control.callbacks import Callbacks
 from distsess.control.coordinator import Coordinator
 from distsess.control.events import Callback, Event, Trained
 from distsess.control.plan import Plan
-from distsess.engine.datasets import open_datasets
+from distsess.engine.datasets import Data, open_datasets, sizes_of
 from distsess.engine.devices import torch_settings
 from distsess.engine.group import Group, LostPeerError, naming_lost_peers
 from distsess.engine.rehearsal import BRIEF_SECONDS, rehearse_task
 from distsess.engine.replica import Replica
-from distsess.engine.task import Dataset
 from distsess.errors import InputError, one_line, suggestion
 from distsess.store.folder import Folder
 from distsess.store.history import HISTORY_TABLE
@@ -60,7 +59,9 @@ def work(
             rehearse_task(job.plan, job.task, datasets, seconds, host.interruption).warn()
         with (
             closing(join()) as group,
-            closing(Replica(job.plan, job.task, datasets, group, device, job.hooks)) as replica,
+            closing(
+                Replica(job.plan, job.task, datasets, group, device, job.hooks, host.still_alive)
+            ) as replica,
         ):
             vault = Vault(replica, folder, config.origin)
             if rank == 0:
@@ -143,7 +144,7 @@ def _question_metric(plan: Plan, replica: Replica, event: Event) -> None:
         )
 
 
-def _own_datasets(job: Job) -> Mapping[str, Dataset]:
+def _own_datasets(job: Job) -> Mapping[str, Data]:
     worker = f"the worker on {socket.gethostname()}"
     try:
         datasets = open_datasets(job.task, job.plan.samples)
@@ -151,6 +152,6 @@ def _own_datasets(job: Job) -> Mapping[str, Dataset]:
         raise InputError(
             f"{worker} cannot read the data: {error}. Use paths that every node shares, or s3://."
         ) from None
-    if (found := {split: len(data) for split, data in datasets.items()}) != job.plan.samples:
+    if (found := sizes_of(datasets)) != job.plan.samples:
         raise InputError(f"{worker} has {found} samples, but the driver has {job.plan.samples}")
     return datasets

@@ -7,8 +7,9 @@ from typing import Any
 from distsess.control.criterion import Statistic
 from distsess.control.events import Callback
 from distsess.control.plan import Plan
+from distsess.engine.datasets import Data
 from distsess.engine.hook import Hook
-from distsess.engine.task import Dataset, Task
+from distsess.engine.task import Task
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Job:
     profile: bool = False
     rehearsed: bool = False
     """The caller has done it, so a first start need not."""
-    datasets: Mapping[str, Dataset] = field(default_factory=dict)
+    datasets: Mapping[str, Data] = field(default_factory=dict)
     """Already open in the driver. They are not pickled: other processes open their own."""
 
     def __getstate__(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def test_a_loader_gives_way_to_its_data_set(tmp_path):
         def dataset(self, split):
             return (data := super().dataset(split)) and DataLoader(data)
 
-    with pytest.raises(ds.InputError, match="not a loader or a stream"):
+    with pytest.raises(ds.InputError, match="not a loader"):
         go(tmp_path, Mine())
     go(tmp_path, kinds.Base())
     assert_trained_as_by_a_plain_loop(tmp_path, kinds.Base)
