@@ -1,0 +1,181 @@
+"""Runs on corpora of shards: on a disk, on S3 and with a Ray cluster."""
+
+import gzip
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import distsess as ds
+from distsess.store.record import read_run
+from tests.support.corpora import (
+    Numbers,
+    readings,
+    samples,
+    settings,
+    train,
+    write_numbers,
+    write_shards,
+)
+from tests.support.outside import ROOT
+from tests.support.ray_cluster import Cluster
+from tests.support.text import prepared, sentences, write
+
+
+def joined(paths, name):
+    Path(name).write_bytes(b"".join(Path(path).read_bytes() for path in paths))
+    return name
+
+
+def test_shards_give_the_samples_of_one_file_with_its_fraction_and_weight():
+    paths = write_shards(Path("data"))
+
+    def splits(corpus, listed):
+        entry = {"path": corpus, "fraction": 0.4, "weight": 2}
+        task, _ = prepared([paths[0], entry], validation=listed, test=corpus)
+        datasets = [*map(task.dataset, ["train", "validation", "test"]), task.read(listed)]
+        return list(map(samples, datasets))
+
+    whole = joined(paths, "whole.txt")
+    assert splits("data", [paths[0], "data/part-[12].txt"]) == splits(whole, whole)
+
+
+def test_a_split_with_no_text_is_refused():
+    write_shards(Path("data"), lines=0)
+    with pytest.raises(ds.InputError, match="data: the shards hold no text"):
+        train("run", "data")
+
+
+def test_a_folder_that_holds_the_validation_file_earns_a_warning(log, caplog):
+    paths = write_shards(Path("data"))
+    for corpus in ("data", paths):
+        Numbers(log, train=corpus, validation=paths[1]).take_inventory()
+    [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert warning.endswith("data takes in what is also held out as data/part-1.txt: part-1.txt")
+
+
+@pytest.mark.slow
+def test_a_resume_goes_by_content_and_order():
+    whole = train("whole", joined(write_shards(Path("data")), "whole.txt"), updates=4)
+    train("run", "data")
+    changes = {
+        "added: z.txt": lambda: write(Path("other/z.txt"), ["the cat"]),
+        "removed: part-1.txt": Path("other/part-1.txt").unlink,
+        "changed: part-1.txt": lambda: write(Path("other/part-1.txt"), sentences(20, 9)),
+        "in another order: a.txt, part-0.txt": lambda: shutil.move(
+            "other/part-1.txt", "other/a.txt"
+        ),
+    }
+    for expected, change in changes.items():
+        shutil.copytree("data", "other")
+        change()
+        with pytest.raises(ds.InputError, match=f"shards of task.train {expected}\nPut these back"):
+            train("run", "other", updates=4)
+        shutil.rmtree("other")
+    Path("data").rename("moved")
+    Path("moved/README.md").write_text("About the data")
+    assert train("run", "moved/*.txt", updates=4).weights_sha256 == whole.weights_sha256
+    assert read_run("run").result.spent.updates == 4 and whole.weights_sha256
+
+
+@pytest.mark.slow
+def test_causal_lm_reads_every_format_alike(in_parallel):
+    from distsess.tasks.causal_lm import CausalLM
+    from tests.tasks.test_causal_lm import LINES, save_model
+
+    rows, model = [{"text": line, "id": 1} for line in LINES], save_model("model")
+    pq.write_table(pa.Table.from_pylist(rows[:2]), "a.parquet")
+    Path("b.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows[2:4])).encode()))
+    pq.write_table(pa.table({"text": ["the cat", None]}), "bad.pq")
+
+    def read(train):
+        task = CausalLM(model=model, train=train)
+        task.prepare()
+        return samples(task.dataset("train"))
+
+    whole = read(write(Path("whole.txt"), LINES))
+    assert read(["*.parquet", "b.jsonl.gz", write(Path("c.txt"), LINES[4:])]) == whole
+    with pytest.raises(ds.InputError, match=r"bad\.pq, row 2: "):
+        read(["bad.pq", write(Path("d.txt"), LINES[:1])])
+
+
+@pytest.mark.cluster
+def test_shards_on_s3_are_downloaded_only_to_be_read(server, proxy, log, cache, in_parallel):
+    def upload(folder, prefix):
+        for path in Path(folder).iterdir():
+            with server.files.open_output_stream(f"bucket/{prefix}/{path.name}") as stream:
+                stream.write(path.read_bytes())
+
+    def downloads():
+        keys = sorted(request.key for request in proxy.log if request.kind == "GetObject")
+        proxy.log.clear()
+        return keys
+
+    expected = write_numbers(Path("numbers"))
+    Path("numbers/0003.txt").rename("numbers/0003 [a]#%3F.txt")
+    for name in ("_SUCCESS", "0009.txt"):
+        Path("numbers", name).touch()
+    upload("numbers", "corpora/n")
+    upload("numbers", "corpora/n-other")
+    assert samples(Numbers(log, train=proxy.uri("bucket/corpora/n")).dataset("train")) == expected
+    assert len(downloads()) == 4 and not list(cache.glob("downloads/**/*.txt"))
+    for entry, count in {"n/": 12, "*n/000%3F.txt": 9, "n/0001.txt": 3}.items():
+        dataset = Numbers(log, train=proxy.uri(f"bucket/corpora/{entry}")).dataset("train")
+        assert len(dataset) == count and not downloads()
+    with pytest.raises(ds.InputError, match="no file matches"):
+        Numbers(log, train=proxy.uri("bucket/corpora/n/*.pq")).dataset("train")
+
+    write_shards(Path("data"))
+    upload("data", "corpora/words")
+    corpus = proxy.uri("bucket/corpora/words")
+    train("run", corpus)
+    downloads()
+    train("run", corpus, updates=3)
+    assert not downloads()
+    train("run", "data", updates=4)
+    write(Path("data/part-1.txt"), sentences(20, 9))
+    upload("data", "corpora/words")
+    with pytest.raises(ds.InputError, match=r"changed: part-1\.txt"):
+        train("run", corpus, updates=5)
+
+
+ON_A_CLUSTER = """
+import json, sys
+import distsess as ds
+from distsess.formats import parallel
+from tests.support.corpora import Numbers
+
+parallel.BYTES_WORTH_A_CLUSTER = 0
+Numbers.prepare = lambda task: task.assets.update(json.loads(sys.argv[2]))
+config = json.loads(sys.argv[1])
+arguments = config.pop("task")
+task = Numbers("readings.log", train=arguments["train"], model=arguments["model"])
+print(ds.TrainingSession(ds.Config(**config), task).train().weights_sha256)
+"""
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_cluster_tokenises_and_needs_no_shared_cache(tmp_path, log, shared):
+    write_numbers(Path("data"))
+    assets = prepared(write(Path("words.txt"), ["a b c"]))[0].assets
+    with Cluster() as cluster:
+        cluster.environment["PYTHONPATH"] = str(ROOT)
+        if shared:
+            cluster.environment["DISTSESS_CACHE"] = str(tmp_path / "shared")
+        cluster.start_head("--num-cpus=0", "--include-dashboard=false")
+        node = cluster.start_worker("--num-cpus=1")
+        config = json.dumps(settings(tmp_path / "run", "data"))
+        command = [sys.executable, "-c", ON_A_CLUSTER, config, json.dumps(assets)]
+        done = cluster.head.run(*command, cwd=tmp_path, env={"RAY_ADDRESS": cluster.address})
+    assert done.returncode == 0, done.stderr
+    assert [host for *_, host in readings(log)] == [node.name] * 4
+    assert ("do not share the cache" in done.stderr) != shared, done.stderr
+    task = Numbers(log, train="data", model={"embedding": 4, "hidden": 4})
+    task.assets, task.prepare = {}, lambda: task.assets.update(assets)
+    alone = ds.Config(**settings("alone", "data") | {"task": None})
+    assert done.stdout.strip() == ds.TrainingSession(alone, task).train().weights_sha256
