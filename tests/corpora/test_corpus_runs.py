@@ -1,9 +1,8 @@
-"""Runs on corpora of shards: on a disk, on S3 and with a Ray cluster."""
+"""Runs on corpora of shards: on a disk and on S3."""
 
 import gzip
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,15 +13,11 @@ import distsess as ds
 from distsess.store.record import read_run
 from tests.support.corpora import (
     Numbers,
-    readings,
     samples,
-    settings,
     train,
     write_numbers,
     write_shards,
 )
-from tests.support.outside import ROOT
-from tests.support.ray_cluster import Cluster
 from tests.support.text import prepared, sentences, write
 
 
@@ -141,41 +136,3 @@ def test_shards_on_s3_are_downloaded_only_to_be_read(server, proxy, log, cache, 
     upload("data", "corpora/words")
     with pytest.raises(ds.InputError, match=r"changed: part-1\.txt"):
         train("run", corpus, updates=5)
-
-
-ON_A_CLUSTER = """
-import json, sys
-import distsess as ds
-from distsess.formats import parallel
-from tests.support.corpora import Numbers
-
-parallel.BYTES_WORTH_A_CLUSTER = 0
-Numbers.prepare = lambda task: task.assets.update(json.loads(sys.argv[2]))
-config = json.loads(sys.argv[1])
-arguments = config.pop("task")
-task = Numbers("readings.log", train=arguments["train"], model=arguments["model"])
-print(ds.TrainingSession(ds.Config(**config), task).train().weights_sha256)
-"""
-
-
-@pytest.mark.cluster
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_cluster_tokenises_and_needs_no_shared_cache(tmp_path, log, shared):
-    write_numbers(Path("data"))
-    assets = prepared(write(Path("words.txt"), ["a b c"]))[0].assets
-    with Cluster() as cluster:
-        cluster.environment["PYTHONPATH"] = str(ROOT)
-        if shared:
-            cluster.environment["DISTSESS_CACHE"] = str(tmp_path / "shared")
-        cluster.start_head("--num-cpus=0", "--include-dashboard=false")
-        node = cluster.start_worker("--num-cpus=1")
-        config = json.dumps(settings(tmp_path / "run", "data"))
-        command = [sys.executable, "-c", ON_A_CLUSTER, config, json.dumps(assets)]
-        done = cluster.head.run(*command, cwd=tmp_path, env={"RAY_ADDRESS": cluster.address})
-    assert done.returncode == 0, done.stderr
-    assert [host for *_, host in readings(log)] == [node.name] * 4
-    assert ("do not share the cache" in done.stderr) != shared, done.stderr
-    task = Numbers(log, train="data", model={"embedding": 4, "hidden": 4})
-    task.assets, task.prepare = {}, lambda: task.assets.update(assets)
-    alone = ds.Config(**settings("alone", "data") | {"task": None})
-    assert done.stdout.strip() == ds.TrainingSession(alone, task).train().weights_sha256

@@ -34,6 +34,7 @@ UNDER_A_CAP = """
 import json, resource, sys, psutil
 from distsess.formats import formats, shards, source, text, vocabulary
 from distsess.errors import InputError
+from tests.support.text import read_documents
 
 readers = {
     "txt": lambda path: text.count_words(shards.list_shards(path), "utf-8"),

@@ -4,12 +4,15 @@ Each fault hits the node of rank 0, which writes the run. `pytest -s` shows the 
 """
 
 import json
+import sys
 import time
 
 import pytest
 
 from distsess.store.record import read_run
 from tests.deploy.project import Project
+from tests.support.corpora import readings, write_numbers
+from tests.support.outside import ROOT
 from tests.support.ray_cluster import Cluster
 from tests.support.waiting import wait_until
 
@@ -42,6 +45,36 @@ def test_more_workers_than_the_cluster_can_hold_is_refused_with_nothing_written(
     assert result.returncode == 2 and "error: cluster.workers" in result.stderr, result.stderr
     assert seconds < MOST_SECONDS / 4
     assert not project.run_dir.exists()
+
+
+READ_A_CORPUS = """
+import sys
+import distsess as ds
+from distsess import session
+from distsess.formats import parallel
+from tests.support.corpora import Numbers, samples
+
+parallel.BYTES_WORTH_A_CLUSTER = 0
+session.run = lambda prepared, *_: print([samples(d) for d in prepared.job.datasets.values()])
+Numbers.prepare = lambda task: None
+task = Numbers("readings.log", train="shared", validation=sys.argv[1])
+ds.TrainingSession(ds.Config(run_dir="run"), task).train()
+"""
+
+
+def test_nodes_tokenise_the_shards_that_they_see_and_the_driver_the_rest(cluster, tmp_path):
+    shared = write_numbers(tmp_path / "shared")
+    on_the_head = write_numbers(cluster.head.disk / "own", 6)
+    done = cluster.head.run(
+        *[sys.executable, "-c", READ_A_CORPUS, cluster.local / "own"],
+        cwd=tmp_path,
+        env={"RAY_ADDRESS": cluster.address, "PYTHONPATH": str(ROOT)},
+    )
+    assert done.stdout == f"{[shared, on_the_head]}\n", done.stderr
+    hosts = [host for *_, host in readings(tmp_path / "readings.log")]
+    assert cluster.head.name not in hosts[:4] and hosts[-1] == cluster.head.name
+    assert "Reading the rest on this machine" in done.stderr
+    assert "do not share the cache" in done.stderr
 
 
 class Run:
