@@ -19,7 +19,7 @@ from distsess.errors import InputError, suggestion
 def evaluate(
     run: Run,
     data: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(metavar="FILE", help="Default: the test split, or else the validation split."),
     ] = None,
     task: OwnTask = None,
@@ -27,9 +27,12 @@ def evaluate(
 ) -> None:
     """Print exact metrics of the candidate."""
     from distsess.candidate import open_candidate
+    from distsess.tracking.console import Console
 
     with results_only():
-        evaluation = open_candidate(run, task).evaluate(data)
+        loaded = open_candidate(run, task)
+        with Console():  # for the progress of tokenising
+            evaluation = loaded.evaluate(data or None)
     if as_json:
         print_json(asdict(evaluation))
         return
@@ -94,7 +97,9 @@ def export(
 
 def predict(
     run: Run,
-    data: Annotated[str, typer.Option(metavar="FILE", help="The samples; they need no target.")],
+    data: Annotated[
+        list[str], typer.Option(metavar="FILE", help="The samples; they need no target.")
+    ],
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")
     ] = None,
@@ -116,20 +121,22 @@ def predict(
     from distsess.config.sections import parse_section
     from distsess.formats.cntk_writer import Layout, write_cntk
     from distsess.formats.predictions import write_csv
+    from distsess.tracking.console import Console
 
     if layout and format == "csv":
         raise InputError("--layout: needs --format real, category or sparse")
     style = parse_section(Layout, dict(map(_key_and_value, layout or [])), "--layout")
-    if output and output.exists() and Path(data).exists() and output.samefile(data):
+    if output and output.exists() and any(map(output.samefile, filter(os.path.exists, data))):
         raise InputError(f"--output: {output} is the file to predict on")
     with _destination(output) as file:
         with results_only():
             loaded = open_candidate(run, task)
         batches = _selected(_quietly(loaded.predict(data)), select)
-        if format == "csv":
-            write_csv(batches, file)
-        else:
-            write_cntk(batches, file, format, style)
+        with Console():
+            if format == "csv":
+                write_csv(batches, file)
+            else:
+                write_cntk(batches, file, format, style)
 
 
 def _key_and_value(text: str) -> tuple[str, str]:

@@ -15,8 +15,10 @@ from distsess.formats.progress import Progress, hearing_shares
 from distsess.formats.shards import Shard
 
 T = TypeVar("T")
-Cluster = Callable[[Sequence[Callable[[], Any]]], Generator[tuple[int, Any] | None, None, None]]
-"""Yields each call's index and result, and None while it waits. It may leave calls undone."""
+Spread = Generator[tuple[int, Any] | None, None, list[int]]
+"""Yields each call's index and result, and None while it waits. A failure stops it, and the
+index of that call is returned."""
+Cluster = Callable[[Sequence[Callable[[], Any]]], Spread]
 
 BYTES_WORTH_PROCESSES, BYTES_WORTH_A_CLUSTER = 2_000_000, 20_000_000
 _BYTES_FOR_OPENING = 10_000
@@ -45,17 +47,21 @@ def run_each(
     def is_worth(size: int) -> bool:
         return len(left) > 1 and sum(s.size + _BYTES_FOR_OPENING for s in left.values()) >= size
 
+    def here(indices: list[int]) -> Iterator[tuple[int, T]]:
+        for index in indices:
+            with hearing_shares(partial(progress.advance, index)):
+                result = calls[index]()
+            yield index, result
+
     def results() -> Generator[tuple[int, T] | None, None, None]:
         if (cluster := _cluster.get()) and is_worth(BYTES_WORTH_A_CLUSTER):
-            yield from cluster(calls)
+            failed = yield from cluster(calls)
+            yield from here(failed)  # first, in case the fault is the shard's and not the node's
         if is_worth(BYTES_WORTH_PROCESSES):
             count = min(len(left), local_cores(), free_to_share() // _MEMORY_OF_A_PROCESS)
             if count > 1:
                 yield from _in_processes(calls, dict(left), count, progress)
-        for index in list(left):
-            with hearing_shares(partial(progress.advance, index)):
-                result = calls[index]()
-            yield index, result
+        yield from here(list(left))
 
     with closing(results()) as coming:
         for done in coming:

@@ -10,6 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import distsess as ds
+from distsess.candidate import open_candidate
+from distsess.cli.app import app
+from distsess.files import bucket_of
 from distsess.store.record import read_run
 from tests.support.corpora import (
     Numbers,
@@ -19,6 +22,7 @@ from tests.support.corpora import (
     write_shards,
 )
 from tests.support.text import prepared, sentences, write
+from tests.support.toy import Toy
 
 
 def joined(paths, name):
@@ -26,6 +30,7 @@ def joined(paths, name):
     return name
 
 
+@pytest.mark.slow
 def test_shards_give_the_samples_of_one_file_with_its_fraction_and_weight():
     paths = write_shards(Path("data"))
 
@@ -78,6 +83,26 @@ def test_a_resume_goes_by_content_and_order():
 
 
 @pytest.mark.slow
+def test_data_may_be_a_folder_or_be_repeated(capfd):
+    paths = write_shards(Path("data"))
+    train("run", "data", validation=paths[0])
+
+    def printed(command, *data):
+        capfd.readouterr()
+        app([command, "run", *(f"--data={path}" for path in data)], standalone_mode=False)
+        return capfd.readouterr()
+
+    for command in ("evaluate", "predict"):
+        whole, folder = printed(command, joined(paths, "whole.txt")), printed(command, "data")
+        assert whole.out == folder.out == printed(command, paths[0], "data/*[12].txt").out
+        assert "data: 3 shards" in folder.err
+    loaded = open_candidate("run")
+    loaded.task = Toy()
+    with pytest.raises(ds.InputError, match="Toy reads one file, so give it once"):
+        loaded.evaluate(paths)
+
+
+@pytest.mark.slow
 def test_causal_lm_reads_every_format_alike(in_parallel):
     from distsess.tasks.causal_lm import CausalLM
     from tests.tasks.test_causal_lm import LINES, save_model
@@ -100,10 +125,11 @@ def test_causal_lm_reads_every_format_alike(in_parallel):
 
 @pytest.mark.cluster
 def test_shards_on_s3_are_downloaded_only_to_be_read(server, proxy, log, cache, in_parallel):
+    bucket = bucket_of(server.uri("bucket"))
+
     def upload(folder, prefix):
         for path in Path(folder).iterdir():
-            with server.files.open_output_stream(f"bucket/{prefix}/{path.name}") as stream:
-                stream.write(path.read_bytes())
+            bucket.upload(path, f"{prefix}/{path.name}")
 
     def downloads():
         keys = sorted(request.key for request in proxy.log if request.kind == "GetObject")

@@ -10,28 +10,31 @@ from distsess.children import Parent
 from distsess.errors import one_line
 from distsess.launch.messages import Ended
 from distsess.launch.ray.cluster import connect
-from distsess.launch.ray.relay import RayRequest
+from distsess.launch.ray.relay import Failed, RayRequest
 
 
 def run_calls(request: RayRequest, parent: Parent) -> None:
-    """Sends each call's index and result. A text in their place says why the rest are not run."""
+    """Sends each call's index and result, until one has `Failed`."""
     connect(request)
     parent.send(None)  # ready
     packed, count = parent.receive()
     shared, task = [ray.put(packed)], ray.remote(_run).options(num_cpus=1)
-    pending = [task.remote(shared, index) for index in range(count)]
-    try:
-        while pending:
-            done, pending = ray.wait(pending)
-            parent.send(ray.get(done[0]))
-    except Exception as error:
-        parent.send(one_line(getattr(error, "cause", None) or error))
+    indices = {task.remote(shared, index): index for index in range(count)}
+    while indices:
+        [done], _ = ray.wait(list(indices))
+        index = indices.pop(done)
+        try:
+            parent.send((index, ray.get(done)))
+        except Exception as error:
+            parent.send(Failed(index, one_line(getattr(error, "cause", None) or error)))
+            break
     ray.shutdown()
     parent.send(Ended())
+    parent.await_end()
 
 
-def _run(shared: list[Any], index: int) -> tuple[int, Any]:
-    return index, _calls(shared[0])[index]()
+def _run(shared: list[Any], index: int) -> Any:
+    return _calls(shared[0])[index]()
 
 
 @lru_cache(1)

@@ -9,7 +9,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,11 @@ from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event, Started
 from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
+from distsess.formats.parallel import Spread
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Lost, OutOfRestarts, Stopping, deliver
 from distsess.launch.processes import local_threads
-from distsess.launch.ray.relay import RayRequest
+from distsess.launch.ray.relay import Failed, RayRequest
 from distsess.launch.remote import pack
 from distsess.launch.watchdog import MARGIN, Pulse, Pulses
 from distsess.worker.job import Job
@@ -62,10 +63,8 @@ class RayLauncher:
             return
         self._join(cluster)
 
-    def run_calls(
-        self, cluster: ClusterConfig, calls: Sequence[Callable[[], Any]]
-    ) -> Generator[tuple[int, Any] | None, None, None]:
-        """Each one's index and result, and None while waiting. The caller runs what is left."""
+    def run_calls(self, cluster: ClusterConfig, calls: Sequence[Callable[[], Any]]) -> Spread:
+        failed = []
         with closing(self):
             packed = pack(calls)
             child = self._join(cluster, trains=False)
@@ -76,12 +75,13 @@ class RayLauncher:
                     message = self._receive(child, _SECONDS_BETWEEN_LOOKS_AT_THE_CLOCK)
                 except TimeoutError:
                     message = None
-                if isinstance(message, str):
-                    logger.info("Reading the rest on this machine, since a node said: %s", message)
+                if isinstance(message, Failed):
+                    logger.info("Reading the rest on this machine. A node said: %s", message.why)
+                    failed.append(message.index)
                 elif message is None or isinstance(message, tuple):
                     yield message
                 elif deliver(message, show=lambda event: None):
-                    return
+                    return failed
 
     def _join(self, cluster: ClusterConfig, trains: bool = True) -> Child:
         child = self._start(cluster, trains)

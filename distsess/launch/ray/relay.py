@@ -26,6 +26,14 @@ class RayRequest:
 
 
 @dataclass(frozen=True)
+class Failed:
+    """One of the calls that are run as tasks."""
+
+    index: int
+    why: str
+
+
+@dataclass(frozen=True)
 class Placement:
     """What each worker needs to know beyond its job."""
 
