@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
@@ -47,6 +48,27 @@ class Mlp(ds.Task):
     def measure(self, model: Any, batch: Any) -> dict[str, ds.Sum]:
         x, y = batch
         return {"loss": ds.Sum(F.mse_loss(model(x), y, reduction="sum"), len(y))}
+
+
+class Rows(torch.utils.data.IterableDataset):
+    def __init__(self, rows: Any) -> None:
+        self.rows, self.at = rows, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        while self.at < len(self.rows):
+            self.at += 1
+            yield self.rows[self.at - 1]
+
+    def state_dict(self) -> dict[str, int]:
+        return {"at": self.at}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.at = state["at"]
+
+
+class StreamedMlp(Mlp):
+    def dataset(self, split: str) -> Any:
+        return (rows := super().dataset(split)) and Rows(rows)
 
 
 class Timer:

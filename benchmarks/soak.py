@@ -3,7 +3,8 @@
     python -m benchmarks.soak [--kills 200] [--ray-every 25]
 
 Most attempts use plain processes, which start in under a second. Every `--ray-every`th is the
-real command on embedded Ray, and there the driver is killed. Every other run is sharded.
+real command on embedded Ray, and there the driver is killed. Every other run is sharded, and every
+third reads a stream.
 """
 
 import argparse
@@ -36,13 +37,14 @@ LONGEST_LIFE = 0.2
 
 
 def config_for(run_dir: Path, seed: int, workers: int) -> ds.Config:
+    task = "Mlp" if seed % 3 else "StreamedMlp"
     return ds.Config(
         run_dir=run_dir,
         seed=seed,
         reproducible=True,
-        task={"name": "benchmarks.ours:Mlp", "rows": 500, "validation": 97, "dropout": 0.2},
+        task={"name": f"benchmarks.ours:{task}", "rows": 500, "validation": 97, "dropout": 0.2},
         optimizer={"lr": 0.02},
-        validation={"patience": 1},
+        validation={"patience": 1} | ({} if seed % 3 else {"every": "13 updates"}),
         checkpoint={"every": "3 updates"},
         cluster={"workers": workers, "device": "cpu", "sharding": None if seed % 2 else "full"},
         tracking={"enabled": False},
@@ -131,6 +133,7 @@ def main() -> None:
                 seen["resizes"] += before not in (0, workers)
             assert outcome(soaked) == outcome(unbroken), f"run {seed} differs"
             seen["sharded runs"] += seed % 2 == 0
+            seen["streamed runs"] += seed % 3 == 0
             seen["roll-backs"] += len(last.manifest.state.rollbacks)
             print(dict(seen), flush=True)
     print(f"Every run matched. Median seconds to resume: {statistics.median(starts):.2f}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from distsess.errors import InputError, one_line
 from distsess.feed.fingerprint import fingerprint
-from distsess.feed.seeding import seed_generators
+from distsess.feed.seeding import generator_states, seed_generators
 
 _END = object()
 
@@ -83,6 +83,8 @@ class Bookmark:
     state: Any
     fingerprint: int = 0
     """Of the epoch up to and with that sample."""
+    generators: int = 0
+    """The fingerprint of the global generators, once that sample was read."""
 
 
 class Reading:
@@ -98,23 +100,31 @@ class Reading:
         bookmark: Bookmark | None = None,
     ) -> None:
         """With a `bookmark`, it begins after that one's sample."""
-        self.epoch, self.position, self.fingerprint, self.ended = epoch, 0, 0, False
+        self.epoch, self.is_resumed = epoch, bookmark is not None
+        self._stream, self._seed, self._told = stream, seed, told
         self._key = "stream", seed, int(training), epoch
-        self._data = data = stream.new()
         self._unfinished: Bookmark | None = None
-        self.is_resumed = bookmark is not None
-        if told:
-            seed_generators("epoch", seed, epoch)
-            _set_epoch(data, epoch)
-        seed_generators(*self._key)
+        self._begin(bookmark)
         if bookmark:
+            self.position = bookmark.position
+            next(self, None)
+            if fingerprint(generator_states()) != bookmark.generators:
+                # It draws as it begins, such as its epoch's order, and so needs that first seed.
+                self._begin(bookmark)
+                next(self, None)
+            self.position, self.fingerprint = bookmark.position + 1, bookmark.fingerprint
+
+    def _begin(self, bookmark: Bookmark | None) -> None:
+        self.position, self.fingerprint, self.ended = 0, 0, False
+        self._data = data = self._stream.new()
+        if self._told:
+            seed_generators("epoch", self._seed, self.epoch)
+            _set_epoch(data, self.epoch)
+        if bookmark:
+            seed_generators(*self._key)
             data.load_state_dict(copy.deepcopy(bookmark.state))
         seed_generators(*self._key)
         self._samples = iter(data)
-        if bookmark:
-            # With the first step's seed, since that is where a generator draws its epoch's order.
-            next(self, None)
-            self.position, self.fingerprint = bookmark.position + 1, bookmark.fingerprint
 
     @property
     def steps(self) -> int:
@@ -134,8 +144,9 @@ class Reading:
         if self.ended:
             raise StopIteration
         self.position += 1
-        if self._unfinished:
-            self._unfinished.fingerprint, self._unfinished = self.fingerprint, None
+        if bookmark := self._unfinished:
+            bookmark.fingerprint, self._unfinished = self.fingerprint, None
+            bookmark.generators = fingerprint(generator_states())
         return sample
 
     def bookmark(self) -> Bookmark:

@@ -13,6 +13,7 @@ from typing import Any
 from distsess.control.order import STREAM_HEAD
 from distsess.control.timeline import Progress
 from distsess.errors import InputError, one_line
+from distsess.feed.fingerprint import fingerprint
 from distsess.feed.stream import Bookmark, Reading, Stream
 
 logger = logging.getLogger("distsess")
@@ -190,7 +191,7 @@ class StreamReader:
 
     def _read(self, reading: Reading, end: int, wanted: int) -> list[Any]:
         """The samples before `end`, without those before `wanted`."""
-        samples, sign = [], time.monotonic()
+        samples, sign, first = list[Any](), time.monotonic(), 0
         while reading.position < end and not reading.ended:
             sample = next(reading, None)
             self._check(reading)
@@ -199,7 +200,13 @@ class StreamReader:
                     sign = now
                     self._rank.still_alive()  # a replay may take longer than cluster.timeout
             elif not reading.ended:
+                first = first if samples else fingerprint(sample)
                 samples.append(sample)
+        if samples[1:] and fingerprint(samples[0]) != first:
+            raise InputError(
+                f"{self._stream.name} changes a sample after it has given it, so a batch would "
+                "hold other samples than were read. Yield a copy."
+            )
         return samples
 
     def _check(self, reading: Reading) -> None:

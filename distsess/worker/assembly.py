@@ -49,6 +49,12 @@ def work(
     config = job.plan.config
     folder = Folder(config.run_dir, patient=True)
     prove_access(folder, job.session, rank)
+
+    def replaying() -> None:
+        """A replay has nothing to save, so a signal is to treat it as a step that is stuck."""
+        if rank or not host.interruption():
+            host.still_alive()
+
     with torch_settings(device, threads, config):
         datasets = job.datasets or _own_datasets(job)  # may be slow, so before the group forms
         rehearses = rank == 0 and not job.rehearsed and not config.cluster.sharding
@@ -60,7 +66,7 @@ def work(
         with (
             closing(join()) as group,
             closing(
-                Replica(job.plan, job.task, datasets, group, device, job.hooks, host.still_alive)
+                Replica(job.plan, job.task, datasets, group, device, job.hooks, replaying)
             ) as replica,
         ):
             vault = Vault(replica, folder, config.origin)

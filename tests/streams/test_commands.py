@@ -15,8 +15,17 @@ TASK = "tests.streams.test_commands:Boundless"
 
 
 class Boundless(Streamed):
-    def __init__(self):
+    def __init__(self, boasts=False):
+        self._boasts = boasts
         super().__init__(Endless, others=Endless)
+        self._calls = 0
+
+    def measure(self, model, batch):
+        self._calls += 1
+        return super().measure(model, batch)
+
+    def summarize(self, sums):
+        return super().summarize(sums) | ({"calls": self._calls} if self._boasts else {})
 
 
 def command(*words):
@@ -27,14 +36,16 @@ def command(*words):
 
 def written(folder, **changes):
     path = folder / "config.yaml"
-    path.write_text(yaml.safe_dump(settings(folder / "run", task=TASK, **changes).given()))
+    path.write_text(yaml.safe_dump(settings(folder / "run", **{"task": TASK} | changes).given()))
     return path
 
 
 @pytest.mark.parametrize("sharding", [None, "full"])
-def test_a_dry_run_leaves_open_what_needs_a_length(tmp_path, sharding):
-    config = written(tmp_path, cluster={"sharding": sharding})
-    plan = json.loads(command("train", config, "--dry-run", "--json"))
+def test_a_dry_run_rehearses_and_leaves_open_what_needs_a_length(tmp_path, sharding):
+    config = written(tmp_path, task={"name": TASK, "boasts": True}, cluster={"sharding": sharding})
+    outcome = CliRunner().invoke(app, ["train", str(config), "--dry-run", "--json"])
+    assert "summarize() uses something that measure() kept" in outcome.stderr
+    plan = json.loads(outcome.stdout)
     assert plan["samples"] == {"train": None, "validation": None, "test": None}
     assert plan["updates_per_epoch"] is plan["first_window"] is None
 

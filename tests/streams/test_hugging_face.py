@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import distsess as ds
-from distsess.engine.rehearsal import Findings
 from tests.support.streams import cut_at
 from tests.support.toy import essence, train
 
@@ -85,7 +84,6 @@ class Numbers(ds.Task):
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_pipeline_is_read_in_its_own_order_and_resumed(tmp_path, monkeypatch, capfd, files, name):
-    monkeypatch.setattr("distsess.worker.assembly.rehearse_task", lambda *_: Findings())
     monkeypatch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)  # 5 s for each pass
     data, expected = PIPELINES[name](files), []
     for epoch in range(2):

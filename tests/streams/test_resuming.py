@@ -8,7 +8,6 @@ import torch
 
 import distsess as ds
 from distsess.config.text import merged
-from distsess.engine.rehearsal import Findings
 from distsess.store.record import read_run
 from tests.support import streams
 from tests.support.streams import Noting, Plain, Stateful, Streamed, cut_at, lightly
@@ -24,12 +23,6 @@ LONG = {
 }
 """With 150 samples an epoch is 19 updates. From update 26 it rolls back to the 12th."""
 ONCE = {"checkpoint": {"every": "5 updates"}, "stop": {"max_epochs": 1}}
-
-
-@pytest.fixture(autouse=True)
-def _no_rehearsal(monkeypatch):
-    """Its fork would take longer than most of these runs."""
-    monkeypatch.setattr("distsess.worker.assembly.rehearse_task", lambda *_: Findings())
 
 
 def amended(run_dir, task, **changes):

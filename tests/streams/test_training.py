@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,12 @@ from tests.support import streams
 from tests.support.streams import Endless, Noting, Plain, Streamed, lightly
 from tests.support.toy import Toy, essence, rows, settings, train
 
-ONE_READING = {"validation": {"readings": 1}, "batch": {"shuffle": False}}
+ALIKE = {
+    "validation": {"readings": 1},
+    "batch": {"shuffle": False},
+    "stop": {"max_epochs": 4},
+    "tracking": {"every": "50 updates"},
+}
 
 
 @pytest.mark.parametrize(
@@ -46,23 +52,24 @@ def test_it_trains_as_a_plain_loop_does(tmp_path, samples, drop_last):
     [
         {},
         {"batch": {"drop_last": True, "size": {"0 epochs": 4, "1 epochs": 7}}},
-        {"batch": {"micro_size": 3}, "stop": {"max_samples": 103}},
+        {"batch": {"micro_size": 3}, "stop": {"max_samples": 55}},
         {"validation": {"every": "2 epochs"}, "stop": {"max_epochs": 5}},
-        {"validation": {"every": "7 updates", "readings": 5}, "stop": {"max_updates": 50}},
+        {"validation": {"every": "7 updates", "readings": 3}, "stop": {"max_updates": 20}},
         {"validation": {"monitor": ["train"], "confidence": 0.6, "batch_size": 5}},
-        {"optimizer": {"schedule": {"type": "step", "warmup": "10%"}}, "stop": {"max_updates": 40}},
+        {"optimizer": {"schedule": {"type": "step", "warmup": "10%"}}, "stop": {"max_updates": 21}},
     ],
     ids=str,
 )
 def test_it_makes_the_decisions_and_events_of_indexed_data_in_that_order(tmp_path, changes):
     def run(name, task):
         events = []
-        given = streams.merged(lightly(**ONE_READING), changes)
+        given = streams.merged(lightly(**ALIKE), changes)
         result = train(tmp_path / name, task, [events.append], **given)
         kept = [e for e in events if isinstance(e, ds.Validated | ds.EpochEnded | ds.RolledBack)]
         return essence(result), [replace(e, spent=replace(e.spent, seconds=0)) for e in kept]
 
-    assert run("stream", Streamed(streams.Stateful, others=streams.Stateful)) == run("list", Toy())
+    stream = Streamed(streams.Stateful, 21, 6, others=streams.Stateful)
+    assert run("stream", stream) == run("list", Toy(21, 6))
 
 
 def test_each_epoch_has_its_own_length_whatever_len_and_shuffle_say(tmp_path):
@@ -231,6 +238,18 @@ def test_an_empty_stream_is_refused(tmp_path, split):
 
     with pytest.raises(ds.InputError, match=f"the {split} split has no samples"):
         train(tmp_path, Empty(samples=3), **lightly())
+
+
+def test_a_stream_that_writes_over_its_samples_is_refused(tmp_path):
+    def refilling(copy, data):
+        x, y = torch.zeros(1, 3), torch.zeros(1)
+        for index, *_ in data:
+            yield index, copy(x.fill_(index)), y
+
+    changes = lightly(stop={"max_updates": 1})
+    with pytest.raises(ds.InputError, match=r"changes a sample.*Yield a copy"):
+        train(tmp_path, Streamed(partial(refilling, torch.detach), validation=0), **changes)
+    train(tmp_path, Streamed(partial(refilling, torch.clone), validation=0), **changes)
 
 
 def test_loader_processes_cannot_split_a_stream(tmp_path, capfd):
