@@ -88,6 +88,11 @@ def test_the_first_examples_run(follow):
     assert names["result"].state == read_run("runs/wider").result.state == "finished"
 
 
+def test_the_stream_example_runs(follow):
+    names, _ = follow("docs/streams.md")
+    assert names["result"].candidate.value < 0.1
+
+
 def test_the_table_examples_run(follow):
     _, printed = follow("docs/tables.md", "docs/data.md", "docs/tracking.md")
     assert re.search(r"{'loss': 0.333\d*, 'rmse': 0.577\d*}", printed)

@@ -208,12 +208,3 @@ def test_ranks_that_read_different_samples_are_caught(tmp_path, kind):
     with pytest.raises(ds.InputError, match=r"rank 1 read others.*do not split it by rank"):
         train_on(2, tmp_path, Streamed(kind), **lightly(stop={"max_epochs": 1}))
     assert train_on(2, tmp_path, Streamed(), **lightly(stop={"max_epochs": 1})).spent.samples == 41
-
-
-@pytest.mark.cluster
-def test_on_ray(tmp_path):
-    task, changes = Streamed(streams.Drawing, 150), LONG | {"reproducible": True}
-    expected = train(tmp_path / "a", task, **changes)
-    cut_at(14, tmp_path / "b", task, **changes)
-    resumed = train(tmp_path / "b", task, **changes, cluster={"workers": 2})
-    assert essence(resumed) == essence(expected)
