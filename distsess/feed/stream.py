@@ -1,10 +1,14 @@
 """Data that can only be read from front to back, and one reading of an epoch of it."""
 
 import copy
+import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+
+import numpy as np
+import torch
 
 from distsess.errors import InputError, one_line
 from distsess.feed.fingerprint import fingerprint
@@ -74,6 +78,14 @@ def _has_shuffle_buffer(part: Any, seen: set[int]) -> bool:
     )
 
 
+def _generator_state(value: Any) -> Any:
+    if type(value) is random.Random:
+        return value.getstate()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    return value.get_state() if isinstance(value, np.random.RandomState | torch.Generator) else None
+
+
 @dataclass
 class Bookmark:
     """A stream's own state, from just before the sample at `position`."""
@@ -84,7 +96,8 @@ class Bookmark:
     fingerprint: int = 0
     """Of the epoch up to and with that sample."""
     generators: int = 0
-    """The fingerprint of the global generators, once that sample was read."""
+    own_generators: int = 0
+    """The fingerprints of the global generators and of the stream's, once that sample was read."""
 
 
 class Reading:
@@ -112,6 +125,9 @@ class Reading:
                 # It draws as it begins, such as its epoch's order, and so needs that first seed.
                 self._begin(bookmark)
                 next(self, None)
+            # Its next draw may be far off, as for the next file, so the samples would not show it.
+            if self._own_generators() != bookmark.own_generators:
+                raise InputError("it leaves out a random generator")
             self.position, self.fingerprint = bookmark.position + 1, bookmark.fingerprint
 
     def _begin(self, bookmark: Bookmark | None) -> None:
@@ -147,7 +163,19 @@ class Reading:
         if bookmark := self._unfinished:
             bookmark.fingerprint, self._unfinished = self.fingerprint, None
             bookmark.generators = fingerprint(generator_states())
+            bookmark.own_generators = self._own_generators()
         return sample
+
+    def _own_generators(self) -> int:
+        """Those among its attributes, and among the variables of its `__iter__`."""
+        frame = getattr(self._samples, "gi_frame", None)
+        owned = [
+            *getattr(self._data, "__dict__", {}).values(),
+            *(frame.f_locals if frame else {}).values(),
+        ]
+        return fingerprint(
+            {fingerprint(state) for state in map(_generator_state, owned) if state is not None}
+        )
 
     def bookmark(self) -> Bookmark:
         """It is complete once another sample has been read."""
