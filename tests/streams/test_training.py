@@ -125,6 +125,7 @@ def test_a_stream_that_ends_inside_a_window_closes_the_run_with_a_verdict(tmp_pa
     assert [(v.update, len(v.readings)) for v in result.validations] == [(7, 7), (11, 1)]
 
 
+@pytest.mark.slow
 def test_a_stream_that_the_task_keeps_is_copied_for_each_pass(tmp_path):
     class Keeping(Streamed):
         def prepare(self):
@@ -187,6 +188,7 @@ def test_bad_samples_are_named_and_use_up_skips_only_once(tmp_path, monkeypatch,
     assert (result.reason, result.spent.samples) == ("max_epochs", 51)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("refused", "message", "mended"),
     [
