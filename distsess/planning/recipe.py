@@ -1,6 +1,7 @@
 """The recipe: whatever decides the weights, and so may not change when a run resumes."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from distsess.store.manifest import Manifest
 from distsess.tasks.registry import BUILT_IN
 
 Recipe = Mapping[str, Any]
+_SPLITS = ("train", "validation", "test")
 
 
 def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None) -> dict[str, Any]:
@@ -69,7 +71,12 @@ def _by_identity(
     config: Config, task: Task, hooks: Sequence[Hook], digests: Mapping[str, str]
 ) -> dict[str, Any]:
     """The recorded configuration, with files by content and code by class: both may move."""
-    arguments = _by_content(config.task.arguments if config.task else {}, digests)
+    # A folder called `text` must not be taken for the value of another key.
+    of_files = {uri: digest for uri, digest in digests.items() if not os.path.isdir(uri)}  # noqa: PTH112
+    arguments = {
+        key: _by_content(value, digests if key in _SPLITS else of_files)
+        for key, value in (config.task.arguments if config.task else {}).items()
+    }
     name = config.task.name if config.task and config.task.name in BUILT_IN else type(task).__name__
     recorded = config.model_copy(update={"task": Named(**arguments | {"name": name})}).recorded()
     given: list[dict[str, Any]] = [*recorded["hooks"], *[{}] * (len(hooks) - len(config.hooks))]
@@ -143,7 +150,7 @@ def _could_stand_for(redacted: str, text: str) -> bool:
 def input_files(config: Config, task: Task) -> list[str]:
     """What the task declares, and the files under the three customary keys."""
     arguments = config.task.arguments if config.task else {}
-    customary = (arguments.get(split) for split in ("train", "validation", "test"))
+    customary = (arguments.get(split) for split in _SPLITS)
     found = [name for name in customary if isinstance(name, str) and files.is_file(name)]
     return list(dict.fromkeys([*map(str, task.files()), *found]))
 

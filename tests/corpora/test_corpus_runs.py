@@ -61,7 +61,7 @@ def test_a_folder_that_holds_the_validation_file_earns_a_warning(log, caplog):
 @pytest.mark.slow
 def test_a_resume_goes_by_content_and_order():
     whole = train("whole", joined(write_shards(Path("data")), "whole.txt"), updates=4)
-    train("run", "data")
+    train("run", shutil.copytree("data", "words"))  # which is also the vocabulary's format
     changes = {
         "added: z.txt": lambda: write(Path("other/z.txt"), ["the cat"]),
         "removed: part-1.txt": Path("other/part-1.txt").unlink,

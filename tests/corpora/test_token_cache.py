@@ -17,6 +17,7 @@ import pytest
 from distsess import cache as the_cache
 from distsess.cli.app import app
 from distsess.errors import InputError, RunError
+from distsess.formats.parallel import spreading_over
 from tests.support.corpora import Numbers, readings, samples, write_numbers
 from tests.support.outside import ROOT
 from tests.support.text import cached_sequences, write
@@ -191,6 +192,24 @@ def test_a_worker_with_its_own_cache_gets_the_same_or_fails(log, expected, monke
     monkeypatch.setattr(Numbers, "sequences", lambda *_: [[0, 0, 0]] * 3)
     with pytest.raises(InputError, match=r"data/0002\.txt: it gives other tokens here"):
         task.dataset("train")
+
+
+def test_nodes_are_asked_to_share_the_cache_until_they_do(log, expected, monkeypatch, caplog):
+    def nodes(calls):
+        with monkeypatch.context() as patch:
+            patch.setenv("DISTSESS_CACHE", "shared")
+            results = [call() for call in pickle.loads(pickle.dumps(calls))]
+        yield from enumerate(results)
+        return []
+
+    monkeypatch.setattr("distsess.formats.parallel.BYTES_WORTH_A_CLUSTER", 0)
+    with spreading_over(nodes):
+        assert samples(opened(log)) == expected
+        assert "Set DISTSESS_CACHE to one shared folder" in caplog.text
+        caplog.clear()
+        monkeypatch.setenv("DISTSESS_CACHE", "shared")
+        assert samples(opened(log)) == expected
+    assert "DISTSESS_CACHE" not in caplog.text and len(readings(log)) == 8
 
 
 @pytest.mark.slow
