@@ -50,6 +50,13 @@ def test_a_split_with_no_text_is_refused():
         train("run", "data")
 
 
+def test_a_split_whose_rows_were_all_dropped_says_how(log, monkeypatch):
+    write_shards(Path("data"))
+    monkeypatch.setattr(Numbers, "sequences", lambda *given: given[3].update(no_answer=2) or [])
+    with pytest.raises(ds.InputError, match=r"no text to predict \(no_answer: 6\)"):
+        Numbers(log, train="data").dataset("train")
+
+
 def test_a_folder_that_holds_the_validation_file_earns_a_warning(log, caplog):
     paths = write_shards(Path("data"))
     for corpus in ("data", paths):

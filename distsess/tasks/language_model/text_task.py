@@ -171,6 +171,8 @@ def _question_empty(entries: list[str], tokenised: list[Tokenised]) -> None:
         problem = "the shards hold no text to predict"
         if [shard.uri for shard in empty] == entries[:1]:
             problem = "the file holds no text to predict" if empty[0].size else "the file is empty"
+        if counts := +Sequences(tokenised).counts:  # they tell what became of its rows
+            problem += f" ({', '.join(f'{name}: {count:,}' for name, count in counts.items())})"
         raise InputError(f"{some_of(entries)}: {problem}")
     if empty:
         names = some_of([shard.name for shard in empty])
