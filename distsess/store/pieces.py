@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Protocol, TypeVar
 
 from distsess.control.weights import Array, part_of
 from distsess.store.folder import Folder
 from distsess.store.index import Extent, Index, Piece, digests_of
-from distsess.store.sharing import sharing
+from distsess.store.sharing import cut_otherwise, kept_whole, sharing
 from distsess.store.snapshot import write_file
 
 T = TypeVar("T")
@@ -38,15 +38,39 @@ def write_together(
     stem, earlier = peers.broadcast(orders)
     if peers.rank:
         stem, arrays = f"{stem}-rank{peers.rank}", {n: a for n, a in arrays.items() if a.rows}
-    receipt: Index | Exception
+    kept = _from_before_a_resize(peers, folder, arrays, earlier)
+    names = {piece.name for piece in kept.pieces}
+    own = {name: array for name, array in arrays.items() if name not in names}
+    receipts = peers.gather(_or_error(lambda: write_pieces(folder, stem, own, earlier)))
+    return Index.joined([*map(_or_raise, receipts), kept])
+
+
+def _from_before_a_resize(
+    peers: Peers, folder: Folder, arrays: Mapping[str, Array], earlier: list[Index]
+) -> Index:
+    """Frozen tensors stay in the pieces that they were stored in, if every rank finds its rows."""
+    found = peers.gather(_or_error(lambda: cut_otherwise(folder, arrays, earlier)))
+
+    def agreed() -> Index:
+        first, *others = map(_or_raise, found)
+        tensors = {n: each for n, each in first.items() if all(n in other for other in others)}
+        return kept_whole(folder, tensors, earlier)
+
+    return _or_raise(peers.broadcast(None if peers.rank else _or_error(agreed)))
+
+
+def _or_error(work: Callable[[], T]) -> T | Exception:
+    """The other ranks are waiting, so a failure is sent like any result."""
     try:
-        receipt = write_pieces(folder, stem, arrays, earlier)
-    except Exception as error:  # rank 0 is waiting, and reports it
-        receipt = error
-    receipts = peers.gather(receipt)
-    for failure in (each for each in receipts if isinstance(each, Exception)):
-        raise failure
-    return Index.joined(each for each in receipts if isinstance(each, Index))
+        return work()
+    except Exception as error:
+        return error
+
+
+def _or_raise(outcome: T | Exception) -> T:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def write_pieces(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from operator import itemgetter
@@ -122,6 +122,11 @@ class Reader:
         index = self.index(stored)
         tensors = _OnDemand(_wanted(index, parts, None), self._arrays)
         return Snapshot.of(self._arrays(_wanted(index, DOCUMENTS, None)), tensors, parts)
+
+    def rows(self, pieces: Sequence[Piece], rows: range) -> Array:
+        """Of the one tensor that these pieces make up."""
+        (array,) = self._arrays(_wanted(Index(pieces=[*pieces]), None, lambda *_: rows)).values()
+        return array
 
     def _arrays(self, wanted: Mapping[str, _Wanted], lend: Lender = new_memory) -> dict[str, Array]:
         by_part: dict[str, dict[_Wanted, None]] = defaultdict(dict)

@@ -2,13 +2,16 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
+from xxhash import xxh3_128_digest
+
 from distsess.control.weights import Array, part_of
 from distsess.store.folder import Folder
-from distsess.store.index import Extent, Index
+from distsess.store.index import Extent, Index, Piece
 from distsess.store.manifest import DamageError
 from distsess.store.reader import Reader
 
@@ -43,6 +46,48 @@ def sharing(
     files = _worth_keeping(folder, set(filter(None, shared.values())), earlier.files)
     stored = {name: extent for name, extent in shared.items() if extent and extent.file in files}
     return Sharing(stored, [name for name in shared if name not in stored])
+
+
+def cut_otherwise(
+    folder: Folder, arrays: Mapping[str, Array], earlier: Iterable[Index]
+) -> dict[str, tuple[Piece, ...]]:
+    """The frozen tensors that hold this rank's rows as they are, in another number of pieces."""
+    stored: dict[str, list[Piece]] = {}
+    for index in earlier:
+        own = defaultdict(list)
+        for piece in index.pieces:
+            own[piece.name].append(piece._replace(first_row=piece.first_row or 0))
+        stored |= own
+    found: dict[str, tuple[Piece, ...]] = {}
+    for name, array in arrays.items():
+        if not (array.frozen and array.rows and (pieces := tuple(stored.get(name, ())))):
+            continue
+        first, dtype, shape = array.rows[0], pieces[0].dtype, pieces[0].shape
+        whole = (sum(piece.shape[0] for piece in pieces), *shape[1:]) if shape else ()
+        is_cut_alike = any((p.shape, p.first_row) == (array.data.shape, first) for p in pieces)
+        if (dtype, whole) == (array.dtype, array.whole_shape) and not is_cut_alike:
+            digest = _digest_of_rows(folder, pieces, range(first, first + len(array.data)))
+            found |= {name: pieces} if digest == xxh3_128_digest(array.bytes.data) else {}
+    return found
+
+
+@lru_cache(maxsize=2**16)  # so that a process reads them at its first commit alone
+def _digest_of_rows(folder: Folder, pieces: tuple[Piece, ...], rows: range) -> bytes | None:
+    try:
+        return xxh3_128_digest(Reader(folder).rows(pieces, rows).bytes.data)
+    except DamageError:
+        return None
+
+
+def kept_whole(
+    folder: Folder, tensors: Mapping[str, tuple[Piece, ...]], earlier: Iterable[Index]
+) -> Index:
+    """Those of these tensors whose files are worth keeping for them."""
+    sizes = {file: size for index in earlier for file, size in index.files.items()}
+    files = _worth_keeping(folder, {p.extent for each in tensors.values() for p in each}, sizes)
+    kept = [each for each in tensors.values() if all(p.extent.file in files for p in each)]
+    pieces = [piece for each in kept for piece in each]
+    return Index({piece.extent.file: sizes[piece.extent.file] for piece in pieces}, pieces)
 
 
 def _worth_keeping(
