@@ -43,6 +43,8 @@ class TrainState:
         self._mesh = mesh_of(self._parameters.values())
         self._set_thawed(set())
         self.optimizers = OptimizerSet(task, model, config, self.trained)
+        self.has_constants = bool(self._frozen and task._spares_frozen_weights and not hooks)
+        """Its frozen weights cannot change, so a snapshot may be written straight from them."""
         self._never_finite = set(self._not_finite(model.state_dict(keep_vars=True)))
 
     def _set_thawed(self, names: set[str]) -> None:
@@ -102,7 +104,8 @@ class TrainState:
         """A copy in host memory of all that this rank holds."""
         with self.evaluating():
             state = self.model.state_dict(keep_vars=True)
-            parts = [captured("model", state, lend, set(self._frozen.values()))]
+            frozen = set(self._frozen.values())
+            parts = [captured("model", state, lend, frozen, frozen if self.has_constants else ())]
         parts += [captured(part, value, lend) for part, value in self._other_parts().items()]
         structure: dict[str, Any] = {}
         arrays: dict[str, Array] = {}

@@ -41,6 +41,9 @@ class Task(ABC):
     _holds_out = False
     """Whether the validation rows are drawn from the training file by their position."""
 
+    _spares_frozen_weights = False
+    """Whether nothing in the task ever writes to a frozen weight, or thaws one."""
+
     @cached_property
     def assets(self) -> dict[str, Any]:
         """What `prepare` fitted, such as a vocabulary, as JSON-like data.

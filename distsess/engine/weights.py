@@ -20,22 +20,36 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list,
 
 
 def captured(
-    part: str, state: Any, lend: Lender = new_memory, frozen: Container[torch.Tensor] = ()
+    part: str,
+    state: Any,
+    lend: Lender = new_memory,
+    frozen: Container[torch.Tensor] = (),
+    constant: Container[torch.Tensor] = (),
 ) -> Weights:
-    """A copy of one part of the state."""
+    """A copy of one part of the state. What is `constant` and on the host needs no copying."""
     tensors: dict[str, torch.Tensor] = {}
     structure = _encode(state, part, tensors)
     identities = {path: _identity(tensor) for path, tensor in tensors.items()}
     distinct = {identity: tensors[path] for path, identity in identities.items()}
-    layouts = [(shape, _name_of(dtype)) for _, shape, _, dtype, _ in distinct]
-    memory = empty_arrays(layouts, part, lend)
+    in_place = {each for each, t in distinct.items() if t in constant and _is_an_array(local(t))}
+    layouts = [(each[1], _name_of(each[3])) for each in distinct if each not in in_place]
+    memory = iter(empty_arrays(layouts, part, lend))
     copies = {}
     with torch.no_grad():
-        for (identity, tensor), data in zip(distinct.items(), memory, strict=True):
-            held = torch.from_numpy(data)
-            (held if held.dtype == tensor.dtype else held.view(tensor.dtype)).copy_(local(tensor))
+        for identity, tensor in distinct.items():
+            if identity in in_place:
+                data = local(tensor).detach().numpy()
+            else:
+                held = torch.from_numpy(data := next(memory))
+                held = held if held.dtype == tensor.dtype else held.view(tensor.dtype)
+                held.copy_(local(tensor))
             copies[identity] = Array(data, _name_of(tensor.dtype), identity[-1], tensor in frozen)
     return Weights({part: structure}, {path: copies[each] for path, each in identities.items()})
+
+
+def _is_an_array(tensor: torch.Tensor) -> bool:
+    is_known = tensor.dtype in (torch.float32, torch.float64)
+    return tensor.is_cpu and is_known and tensor.is_contiguous()
 
 
 def _identity(tensor: Any) -> tuple[int, torch.Size, object, torch.dtype, tuple[int, int] | None]:

@@ -105,6 +105,8 @@ class Vault:
             self._replica.restore(weights, amended)
         else:
             self._take_initial(weights)
+        if self._replica.state.has_constants and key not in self._held:
+            self.release()  # what was read holds them a second time, which a capture does not
 
     def release(self) -> None:
         """Gives its memory back."""
