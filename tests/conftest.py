@@ -43,7 +43,7 @@ SLOW_THROUGHOUT = [
         "remedies",
         "store/test_stored_tasks.py",
         "tasks/language_model/test_runs.py",
-        "tasks/test_causal_lm.py",
+        "tasks/causal_lm",
         "test_docs.py",
         "tracking",
     )

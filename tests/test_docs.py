@@ -18,7 +18,6 @@ from tests.support.outside import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"(?:Save this as\s`(\S+)`:\n\n)?^```(\w+)\n(.*?)^```", re.S | re.M)
-NEEDS_THE_HUB = re.compile("runs/tuned")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -63,8 +62,6 @@ def follow(tmp_path, monkeypatch, capfd):
             for file, language, block in EXAMPLE.findall((ROOT / page).read_text()):
                 if file:
                     Path(file).write_text(block)
-                if NEEDS_THE_HUB.search(block):
-                    continue
                 if language == "python":
                     exec(block, names)
                 elif language == "yaml" and block.startswith("run_dir:"):

@@ -12,7 +12,7 @@ from distsess.planning.dry_run import try_run
 from distsess.planning.prepare import prepare
 from distsess.store.record import read_run
 from tests.support.toy import settings, train
-from tests.tasks.test_causal_lm import prepared
+from tests.tasks.causal_lm.test_texts import prepared
 
 pytestmark = pytest.mark.slow
 FULL = {"cluster": {"sharding": "full"}}

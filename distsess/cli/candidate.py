@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -52,33 +52,45 @@ def sample(
     ] = 1.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the draws.")] = 1,
     task: OwnTask = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="A user's message for a chat model to answer.")
+    ] = None,
 ) -> None:
     """Write text with a language model's candidate."""
+    if prefix and prompt is not None:
+        raise InputError("give --prefix or --prompt, not both")
     if not math.isfinite(temperature):
         raise InputError(f"--temperature: expected a finite number (got {temperature})")
 
     import torch
 
     from distsess.candidate import open_candidate
-    from distsess.tasks.protocols import ContinuesText
+    from distsess.tasks.protocols import AnswersPrompts, ContinuesText
 
     loaded = open_candidate(run, task)
-    if not isinstance(loaded.task, ContinuesText):
-        kind = type(loaded.task).__name__
+    kind = type(loaded.task).__name__
+    if prompt is not None:
+        if not isinstance(loaded.task, AnswersPrompts):
+            raise InputError(f"--prompt: {kind} has no answer_prompt method; use --prefix")
+        write: Callable[[Any, str, float, int], str]
+        write, given = loaded.task.answer_prompt, prompt
+    elif isinstance(loaded.task, ContinuesText):
+        write, given = loaded.task.continue_text, prefix
+    else:
         raise InputError(
             f"{run}: sample needs a language_model or causal_lm run, not {kind}, "
             "which has no continue_text method"
         )
     torch.manual_seed(seed)
     for _ in range(count):
-        print(loaded.task.continue_text(loaded.model, prefix, temperature, max_length), flush=True)
+        print(write(loaded.model, given, temperature, max_length), flush=True)
 
 
 def export(
     run: Run,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     format: Annotated[
-        Literal["safetensors", "mlflow", "huggingface"],
+        Literal["safetensors", "mlflow", "huggingface", "peft"],
         typer.Option(help="Weights with the task's assets, or a model that this tool loads."),
     ] = "safetensors",
     task: OwnTask = None,

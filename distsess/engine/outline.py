@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,10 +26,18 @@ class NoOutlineError(InputError):
 
 
 def outline_model(task: Task, config: Config, seed: int) -> Module:
+    return place(outline(partial(new_model, task, seed, torch.device("cpu"))), config, None)
+
+
+def stand_in_model(task: Task, config: Config, seed: int, device: torch.device) -> Module:
+    return place(with_stand_ins(outline_model(task, config, seed), device), config, device)
+
+
+def outline(build: Callable[[], Module]) -> Module:
     """With its large weights on the meta device, where they have a shape and a type only."""
     try:
         with _weights_on_meta() as loaded, loading_in_turn():
-            model = new_model(task, seed, torch.device("cpu"))
+            model = build()
     except Exception as error:
         if not re.search(r"\b[Mm]eta\b", str(error)):
             raise
@@ -36,12 +45,11 @@ def outline_model(task: Task, config: Config, seed: int) -> Module:
             f"model() cannot be built on the meta device ({one_line(error)})"
         ) from None
     _replace(model, {weight: _on_meta(weight) for weight in loaded})
-    return place(model, config, None)
+    return model
 
 
-def stand_in_model(task: Task, config: Config, seed: int, device: torch.device) -> Module:
-    """It can be run. Its large weights are noise, and all lie in the memory of the largest."""
-    model = outline_model(task, config, seed)
+def with_stand_ins(model: Module, device: torch.device) -> Module:
+    """An outline that can be run. Its large weights are noise, all in the memory of the largest."""
     tensors = dict.fromkeys(t for t in (*model.parameters(), *model.buffers()) if t.is_meta)
     noise: dict[torch.dtype, torch.Tensor] = {}
     stand_ins = {}
@@ -53,7 +61,7 @@ def stand_in_model(task: Task, config: Config, seed: int, device: torch.device) 
         data.set_(memory, 0, tensor.shape, tensor.contiguous().stride())
         stand_ins[tensor] = _like(tensor, data) if isinstance(tensor, Parameter) else data
     _replace(model, stand_ins)
-    return place(model, config, device)
+    return model
 
 
 def shrink_weights(model: Module) -> dict[torch.Tensor, torch.Tensor]:

@@ -1,6 +1,6 @@
 """A stored model's entries one at a time, so that nothing holds a second copy of them all."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,22 @@ from distsess.store.reader import outline_of
 def entry_of(weights: Weights, name: str) -> Any:
     """One value of the model's `state_dict`."""
     return unpacked(Weights({"model": weights.structure["model"][name]}, weights.arrays), "model")
+
+
+class Entries(Mapping[str, Any]):
+    """The model's `state_dict`, whose values are read as they are looked up."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+
+    def __getitem__(self, name: str) -> Any:
+        return entry_of(self._weights, name)
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._weights.structure["model"]
+
+    def __len__(self) -> int:
+        return len(self._weights.structure["model"])
 
 
 def dense_entries(weights: Weights) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from distsess.candidate import StoredRun, with_stored_run
 from distsess.engine.task import Task
 from distsess.errors import InputError
 from distsess.export.mlflow_model import draft_mlflow_model
-from distsess.export.tensor_files import write_huggingface, write_safetensors
+from distsess.export.tensor_files import write_huggingface, write_peft, write_safetensors
 from distsess.files import written_whole
 
 
@@ -53,4 +53,5 @@ _WRITERS: dict[str, Callable[[StoredRun, Path], None]] = {
     "safetensors": _write_weights,
     "mlflow": _write_mlflow,
     "huggingface": write_huggingface,
+    "peft": write_peft,
 }

@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 
 from distsess.candidate import StoredRun
 from distsess.engine.outline import NoOutlineError, outline_model
-from distsess.engine.streaming import dense_entries, entry_of, outlined
+from distsess.engine.streaming import Entries, dense_entries, entry_of, outlined
 from distsess.engine.weights import misfits
 from distsess.errors import InputError
-from distsess.tasks.protocols import ExportsHuggingFace
+from distsess.tasks.protocols import ExportsAdapter, ExportsHuggingFace
 
 FILE_BYTES = 2 * 10**9
 """A larger model is cut into several files, which an index names."""
@@ -57,6 +57,19 @@ def write_huggingface(stored: StoredRun, folder: Path) -> None:
         task.export_huggingface(stored.load("cpu").model, folder)
 
 
+def write_peft(stored: StoredRun, folder: Path) -> None:
+    task = stored.task
+    if not isinstance(task, ExportsAdapter):
+        raise InputError(
+            "--format peft: needs a run of the causal_lm task, or of one with an export_peft method"
+        )
+    try:
+        stored.check_fit(model := outline_model(task, stored.config, task.seed).eval())
+    except NoOutlineError:
+        model = stored.load("cpu").model
+    task.export_peft(model, folder, Entries(stored.weights))
+
+
 def _written_in_parts(stored: StoredRun, task: Any, folder: Path) -> bool:
     """The task saves each part as if it were a model, so transformers renames it as it sees fit."""
     try:
@@ -68,10 +81,10 @@ def _written_in_parts(stored: StoredRun, task: Any, folder: Path) -> bool:
     for name, value in (state := model.state_dict(keep_vars=True)).items():
         ties[id(value)].append(name)
     tied = {names[0]: names for names in ties.values()}
-    # transformers may join several tensors of one layer, so a layer is never cut.
+    # transformers may join several tensors of one layer, as merging does, so no layer is cut.
     layers: dict[str, list[str]] = defaultdict(list)
     for name in filter(tied.__contains__, state):
-        layers[re.sub(r"(\.\d+)\..*", r"\1", name)].append(name)
+        layers[re.sub(r"(\.\d+)\..*|\.(?:base_layer|lora_).*", r"\1", name)].append(name)
     sizes = _sizes(stored)
     parts = _parts((names, sum(sizes.get(n, 0) for n in names)) for names in layers.values())
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

@@ -144,6 +144,8 @@ def _upgrade_format_1(body: dict[str, Any]) -> None:
     body["config"]["stop"]["max_skips"] = 10
     body["config"]["cluster"]["sharding"] = None
     body["config"]["optimizer"]["skip_spikes"] = body["recipe"]["optimizer.skip_spikes"] = False
+    if body["recipe"].get("task.name") == "causal_lm":
+        body["recipe"] |= {"task.pack": False, "task.from_scratch": False}
     body["state"]["verdicts"] = len(body["state"].pop("validations"))
 
 

@@ -28,6 +28,18 @@ class ContinuesText(Protocol):
 
 
 @runtime_checkable
+class AnswersPrompts(Protocol):
+    def answer_prompt(self, model: Any, prompt: str, temperature: float, max_length: int) -> str:
+        """For `distsess sample --prompt`: the answer alone, drawn with torch's generator."""
+
+
+@runtime_checkable
+class ExportsAdapter(Protocol):
+    def export_peft(self, model: Any, folder: Path, weights: Mapping[str, Any]) -> None:
+        """For `--format peft`. The model may lack its weights. Each is read as it is looked up."""
+
+
+@runtime_checkable
 class ExportsHuggingFace(Protocol):
     def export_huggingface(self, model: Any, folder: Path) -> None:
         """For `--format huggingface`: writes what `from_pretrained` loads.

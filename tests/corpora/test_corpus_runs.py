@@ -112,7 +112,7 @@ def test_data_may_be_a_folder_or_be_repeated(capfd):
 @pytest.mark.slow
 def test_causal_lm_reads_every_format_alike(in_parallel):
     from distsess.tasks.causal_lm import CausalLM
-    from tests.tasks.test_causal_lm import LINES, save_model
+    from tests.tasks.causal_lm.test_texts import LINES, save_model
 
     rows, model = [{"text": line, "id": 1} for line in LINES], save_model("model")
     pq.write_table(pa.Table.from_pylist(rows[:2]), "a.parquet")

@@ -10,7 +10,7 @@ from distsess.export.formats import export_run
 from distsess.tasks.registry import build_task
 from tests.export.exported import export_alone, train
 from tests.support.text import sentences, whole, write
-from tests.tasks.test_causal_lm import LINES, save_model
+from tests.tasks.causal_lm.test_texts import LINES, save_model
 
 
 def language_model(work):

@@ -23,7 +23,7 @@ from tests.export.test_mlflow_model import Regression, load
 from tests.support import toy
 from tests.support.stacked import Stacked
 from tests.support.text import write
-from tests.tasks.test_causal_lm import LINES, save_model
+from tests.tasks.causal_lm.test_texts import LINES, save_model
 
 pytestmark = pytest.mark.slow
 FULL = {"cluster": {"sharding": "full"}}

@@ -17,7 +17,7 @@ from distsess.tasks.tabular import Tabular
 from tests.export.exported import export_alone, train
 from tests.support.tables import saved
 from tests.support.text import sentences, write
-from tests.tasks.test_causal_lm import LINES, save_model
+from tests.tasks.causal_lm.test_texts import LINES, save_model
 
 
 def load(path):

@@ -10,7 +10,7 @@ import distsess as ds
 from distsess.candidate import open_candidate
 from distsess.store.record import read_run
 
-each_run = pytest.mark.parametrize("run", ["tabular", "lstm", "transformer", "dssm"])
+each_run = pytest.mark.parametrize("run", ["tabular", "lstm", "transformer", "dssm", "causal-lm"])
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +49,13 @@ def test_mlflow_still_loads_the_export():
     scores = mlflow.pyfunc.load_model("lstm-mlflow").predict(texts)
     perplexity = math.exp(-scores["log_probability"].sum() / scores["targets"].sum())
     assert perplexity == pytest.approx(read_run("lstm").result.test["perplexity"], rel=1e-4)
+
+
+def test_causal_lm_keeps_the_start_token_that_its_tokenizer_does_not_add():
+    stored = read_run("causal-lm").config | {"stop": {"max_updates": 3}}
+    characters = len(Path("text.txt").read_text())  # each line break stands for an end token
+    for run, lines_without_start in (("causal-lm", 0), ("new", 8)):
+        events = []
+        ds.TrainingSession(ds.Config(**stored | {"run_dir": run}), None, [events.append]).train()
+        last = [event for event in events if isinstance(event, ds.Trained)][-1]
+        assert last.count / last.updates == characters - lines_without_start

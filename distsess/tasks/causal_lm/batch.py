@@ -1,4 +1,7 @@
-"""Texts as padded rows, and their losses with no logits for the padding."""
+"""Samples as padded rows of tokens.
+
+A sample is an array of token ids, in whose high bits the two marks below may be set.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from distsess.formats.text_mixture import Sample
 
-_POSITIONS_AT_ONCE = 1024  # without gradients; their logits are most of the memory
+GIVEN = 1 << 30
+"""The model reads this token and is not asked to predict it."""
+OPENS = 1 << 29
+"""A document begins here, in a packed sample."""
+ID = OPENS - 1
 
 
 class PaddedTexts(NamedTuple):
@@ -24,46 +30,52 @@ class PaddedTexts(NamedTuple):
     """Where each row's targets start, and where the last row's end."""
     lengths: list[int]
     """Each sample's number of targets."""
+    row_lengths: list[int]
+    position_ids: Tensor | None
+    """Given if rows are packed. They restart with each document, and with the padding."""
 
 
-def lay_out(samples: Sequence[Sample], cut: Callable[[Any], Sequence[Any]]) -> PaddedTexts:
-    rows = [piece for sample in samples for piece in cut(sample.tokens)]
-    row_lengths = np.array([len(row) - 1 for row in rows])
+def documents_of(tokens: np.ndarray) -> list[np.ndarray]:
+    return np.split(tokens, np.flatnonzero(tokens & OPENS)[1:])
+
+
+def lay_out(
+    samples: Sequence[Sample], cut: Callable[[Any], Sequence[Any]], reads_last: bool = False
+) -> PaddedTexts:
+    """A piece's last token predicts nothing, so it is an input only if the model `reads_last`."""
+    rows: list[list[np.ndarray]] = []
+    lengths, is_packed = [], False
+    for sample in samples:
+        tokens, first = np.asarray(sample.tokens), len(rows)
+        if tokens[0] & OPENS:
+            rows.append(documents_of(tokens))
+            is_packed = True
+        else:
+            rows += [[piece] for piece in cut(tokens)]
+        lengths.append(sum(_count_targets(piece) for row in rows[first:] for piece in row))
+    rows = rows or [[np.zeros(2, np.int64) | GIVEN]]  # a model needs something to read
+    pieces = [piece for row in rows for piece in row]
+    read = [piece if reads_last else piece[:-1] for piece in pieces]
+    following = np.concatenate([np.append(p[1:], [GIVEN][:reads_last]) for p in pieces]).astype(int)
+    row_lengths = np.array([sum(len(piece) - 1 + reads_last for piece in row) for row in rows])
     real = np.arange(row_lengths.max()) < row_lengths[:, None]
     inputs = np.zeros(real.shape, np.int64)
-    inputs[real] = np.concatenate([row[:-1] for row in rows])
-    targets = np.concatenate([row[1:] for row in rows], dtype=np.int64)
-    lengths = [len(sample.tokens) - 1 for sample in samples]
-    weights = np.repeat([sample.weight for sample in samples], lengths)
+    inputs[real] = np.concatenate(read) & ID
+    trained = following & GIVEN == 0
+    positions = np.flatnonzero(real)[trained]
+    position_ids = np.arange(real.shape[1]) - row_lengths[:, None]
+    position_ids[real] = np.concatenate([np.arange(len(piece)) for piece in read])
     return PaddedTexts(
         torch.from_numpy(inputs),
-        torch.from_numpy(np.flatnonzero(real)),
-        torch.from_numpy(targets),
-        torch.from_numpy(weights),
-        np.cumsum([0, *row_lengths]),
+        torch.from_numpy(positions),
+        torch.from_numpy(following[trained] & ID),
+        torch.from_numpy(np.repeat([sample.weight for sample in samples], lengths)),
+        np.searchsorted(positions, np.arange(len(rows) + 1) * real.shape[1]),
         lengths,
+        row_lengths.tolist(),
+        torch.from_numpy(position_ids) if is_packed else None,
     )
 
 
-def token_losses(model: Any, batch: PaddedTexts) -> Tensor:
-    """Minus the log-probability of each target, in order."""
-    rows, width = batch.inputs.shape
-    step = rows if torch.is_grad_enabled() else max(1, _POSITIONS_AT_ONCE // width)
-    losses = []
-    for first in range(0, rows, step):
-        last = min(first + step, rows)
-        own = slice(batch.row_bounds[first], batch.row_bounds[last])
-        logits = _logits(model, batch.inputs[first:last], batch.positions[own] - first * width)
-        losses.append(F.cross_entropy(logits, batch.targets[own], reduction="none"))
-    return torch.cat(losses)
-
-
-def _logits(model: Any, inputs: Tensor, positions: Tensor) -> Tensor:
-    # A hook, not our own call of the last layer: some models scale or cap what that layer returns.
-    def drop_padding(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-        return arguments[0].flatten(0, 1).index_select(0, positions)[None]
-
-    with model.get_output_embeddings().register_forward_pre_hook(drop_padding):
-        logits: Tensor = model(input_ids=inputs, use_cache=False).logits.flatten(0, 1)
-    # A model that only borrows that layer's weight has run no hook.
-    return logits if len(logits) == len(positions) else logits.index_select(0, positions)
+def _count_targets(piece: np.ndarray) -> int:
+    return int(np.count_nonzero(piece[1:] & GIVEN == 0))

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,20 @@ from distsess.errors import InputError
 
 # Maps bytes to characters one to one, so that a binary tokenizer model fits in JSON too.
 _BYTES = "latin-1"
+_NAMES_OF_THE_LIMIT = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+def installed(package: str) -> Any:
+    try:
+        return import_module(package)
+    except ImportError:
+        raise InputError(
+            f"causal_lm needs the {package} package: pip install 'distsess[causal-lm]'"
+        ) from None
 
 
 def library() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise InputError(
-            "causal_lm needs the transformers package: pip install 'distsess[causal-lm]'"
-        ) from None
+    transformers = installed("transformers")
     transformers.logging.disable_progress_bar()
     return transformers
 
@@ -87,7 +93,20 @@ class Description:
     @cached_property
     def positions(self) -> int:
         """The most tokens that the model can read at once."""
-        return getattr(self.config.get_text_config(), "max_position_embeddings", sys.maxsize)
+        config = self.config.get_text_config()
+        limits = (getattr(config, name, None) or 0 for name in _NAMES_OF_THE_LIMIT)
+        return next((limit for limit in limits if limit > 0), sys.maxsize)
+
+    @cached_property
+    def is_routed(self) -> bool:
+        """Whether transformers adds a loss for the balance of a mixture of experts."""
+        return bool(getattr(self.config.get_text_config(), "output_router_logits", False))
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        whole: list[int] = self.tokenizer.encode("a")
+        return whole[: whole.index(self.tokenizer.encode("a", add_special_tokens=False)[0])]
 
     @cached_property
     def markers(self) -> tuple[int, int]:

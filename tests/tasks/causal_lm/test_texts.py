@@ -9,7 +9,7 @@ import torch
 import distsess as ds
 from distsess.candidate import open_candidate
 from distsess.errors import InputError
-from distsess.tasks.causal_lm import CausalLM, batch
+from distsess.tasks.causal_lm import CausalLM, loss
 from tests.support.text import sentences, whole, write
 
 transformers = pytest.importorskip("transformers")
@@ -24,6 +24,8 @@ def save_model(folder, kind="gpt2"):
     vocabulary = {word: number for number, word in enumerate(words)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    opening = tokenizers.processors.TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
+    tokenizer.post_processor = opening
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
     wrapped.save_pretrained(folder)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -51,7 +53,7 @@ def library_losses(folder, window):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     totals, counts = [], []
     for line in LINES:
-        ids = torch.tensor([0, *tokenizer.encode(line), 0])
+        ids = torch.tensor([*tokenizer.encode(line), 0])
         pieces = zip(ids[:-1].split(window), ids[1:].split(window), strict=True)
         losses = [
             model(x[None], labels=x[None], shift_labels=y[None]).loss * len(y) for x, y in pieces
@@ -66,15 +68,15 @@ def test_every_token_is_scored_once_as_the_library_scores_it(tmp_path, monkeypat
     """Granite rescales its logits after the output layer."""
     task, model = prepared(tmp_path, kind, sequence_length=length)
     reference, totals, counts = library_losses(tmp_path / "model", min(length, POSITIONS))
-    loss = task.measure(model, whole(task, task.dataset("train")))["loss"]
-    assert (loss.total.item(), loss.count) == (pytest.approx(totals.sum().item()), sum(counts))
+    ours = task.measure(model, whole(task, task.dataset("train")))["loss"]
+    assert (ours.total.item(), ours.count) == (pytest.approx(totals.sum().item()), sum(counts))
     torch.testing.assert_close(
-        torch.autograd.grad(loss.total, list(model.parameters())),
+        torch.autograd.grad(ours.total, list(model.parameters())),
         torch.autograd.grad(totals.sum(), list(reference.parameters())),
         rtol=1e-3,
         atol=1e-3,
     )
-    monkeypatch.setattr(batch, "_POSITIONS_AT_ONCE", 20)
+    monkeypatch.setattr(loss, "_POSITIONS_AT_ONCE", 20)
     with torch.no_grad():
         predicted = task.predict(model, whole(task, task.read(str(tmp_path / "a.txt"))))
     assert predicted["log_probability"] == pytest.approx((-totals).tolist())
@@ -85,7 +87,7 @@ def test_json_lines_give_what_text_gives(tmp_path):
     task, _ = prepared(tmp_path, field="body")
     records = [json.dumps({"body": line}) for line in [*LINES, "the cafe\u0301"]]
     path = write(tmp_path / "a.jsonl", ["", *records])
-    expected = [[0, *task.tokenizer.encode(line), 0] for line in [*LINES, "the café"]]
+    expected = [[*task.tokenizer.encode(line), 0] for line in [*LINES, "the café"]]
     assert task.tokenizer.encode("café") != task.tokenizer.encode("cafe\u0301")
     assert [sample.tokens.tolist() for sample in task.read(path)] == expected
     assert [sample.tokens.tolist() for sample in task.read_for_prediction(path)] == [
@@ -106,7 +108,7 @@ def test_a_worker_on_another_machine_gets_the_pretrained_weights(tmp_path, monke
 
 def test_samples_stay_within_the_models_positions(tmp_path):
     task, model = prepared(tmp_path)
-    ids = task.tokenizer.encode("<end> the cat", return_tensors="pt")
+    ids = task.tokenizer.encode("the cat", return_tensors="pt")
     likeliest = task.tokenizer.decode(model(ids).logits[0, -1].argmax(), skip_special_tokens=True)
     assert task.continue_text(model, "the cat", 0, 1) == f"the cat {likeliest}".strip()
     texts = {task.continue_text(model, "the " * 13, 1.0, 100) for _ in range(5)}

@@ -1,0 +1,101 @@
+"""Several documents in one row, and the proof that a model keeps them apart."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from distsess.errors import InputError, one_line
+from distsess.formats.text_mixture import Sample
+from distsess.tasks.causal_lm.batch import OPENS, lay_out
+from distsess.tasks.causal_lm.loss import Forward
+
+_ROWS_AT_ONCE = 2000
+"""Enough choice to fill rows well, in memory that does not grow with the file."""
+_TRIAL_LENGTHS = (6, 9)
+
+
+def packed(
+    documents: Iterable[np.ndarray], room: int, counts: Counter[str]
+) -> Iterator[np.ndarray]:
+    """A document takes one position less than it has tokens, and is never split."""
+    waiting: list[np.ndarray] = []
+    taken = 0
+    for document in documents:
+        waiting.append(document)
+        counts["positions_used"] += len(document) - 1
+        if (taken := taken + len(document) - 1) >= _ROWS_AT_ONCE * room:
+            yield from _best_fit(waiting, room, counts)
+            waiting, taken = [], 0
+    yield from _best_fit(waiting, room, counts)
+
+
+def _best_fit(documents: list[np.ndarray], room: int, counts: Counter[str]) -> Iterator[np.ndarray]:
+    """Longest first, each into the fullest row that has room for it."""
+    rows: list[list[int]] = []
+    gaps: list[tuple[int, int]] = []
+    for number in sorted(range(len(documents)), key=lambda at: -len(documents[at])):
+        size = len(documents[number]) - 1
+        if (at := bisect_left(gaps, (size, 0))) < len(gaps):
+            gap, row = gaps.pop(at)
+        else:
+            gap, row = room, len(rows)
+            rows.append([])
+        rows[row].append(number)
+        insort(gaps, (gap - size, row))
+    counts["positions"] += room * len(rows)
+    for members in sorted(rows):  # by the file's order, so that the first rows are a fair sample
+        yield joined([documents[number] for number in members])
+
+
+def joined(documents: list[np.ndarray]) -> np.ndarray:
+    row = np.concatenate(documents, dtype=np.int32)
+    row[np.cumsum([0, *map(len, documents[:-1])])] |= OPENS
+    return row
+
+
+def check_keeps_apart(model: Any, window: int) -> None:
+    """Tries it, since only some families heed positions that restart, and none says whether."""
+    config = model.config.get_text_config()
+    for weight in model.requires_grad_(False).parameters():
+        if weight.is_floating_point() and not weight.any():  # as a gate starts, which hides a leak
+            weight.normal_(std=0.02)
+    try:
+        fault = _fault_in_packing(model.eval(), config.vocab_size)
+    except Exception as error:
+        fault = f"cannot read a packed row ({one_line(error)})"
+    if (getattr(config, "attention_chunk_size", None) or window) < window:
+        fault = "attends in chunks that are counted from the row's start"
+    if fault:
+        raise InputError(f"task.pack: a {config.model_type} model {fault}. Set task.pack: false.")
+
+
+def _fault_in_packing(model: Any, vocabulary: int) -> str | None:
+    draw = np.random.default_rng(0).integers
+    first, second = (draw(vocabulary // 4, vocabulary // 2 + 1, size) for size in _TRIAL_LENGTHS)
+    embedded: list[torch.Tensor] = []
+
+    def as_leaf(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    def logits(row: np.ndarray) -> torch.Tensor:
+        batch = lay_out([Sample(row, 1.0)], lambda whole: [whole])
+        forward = Forward(model, batch, most=len(row))
+        assert forward.logits is not None
+        return forward.logits[1 - len(second) :]
+
+    with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(as_leaf):
+        together = logits(joined([first, second]))
+        # A gradient shows even a leak that these weights make too faint to change a result.
+        (gradient,) = torch.autograd.grad(together.square().sum(), embedded[0])
+    if gradient.flatten(0, -2)[: len(first) - 1].any():
+        return "lets a document see the one before it in a row"
+    with torch.no_grad():
+        alone = logits(second)
+    if not (together - alone).norm() <= 1e-4 * alone.norm():
+        return "does not restart its positions with each document"
+    return None
