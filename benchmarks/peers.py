@@ -107,7 +107,7 @@ def hugging_face(corpus: str, warm_up: int, updates: int) -> None:
     tokenizer, counts = hf.AutoTokenizer.from_pretrained(name), []
     tokenizer.pad_token = end = tokenizer.eos_token
     lines = Path(corpus).read_text().splitlines()[:5000]
-    rows = tokenizer([f"{end}{line.strip()}{end}" for line in lines])["input_ids"]
+    rows = tokenizer([f"{line.strip()}{end}" for line in lines])["input_ids"]
 
     def collate(batch: list[list[int]]) -> dict[str, torch.Tensor]:
         inputs = tokenizer.pad({"input_ids": batch}, return_tensors="pt")

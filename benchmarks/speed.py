@@ -38,6 +38,8 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
     two, one = {"workers": 2, "threads": 1}, {"workers": 1, "threads": 2}
     gpu = {"corpus": train, "warm_up": 200, "updates": 1000, **one}
     gpt = {"corpus": train, "warm_up": 2, "updates": 10}
+    chats, packing = {"corpus": train, "warm_up": 2, "updates": 8}, {"packing": True}
+    tuning = {"corpus": train, "updates": 20, "size": 4}
     sharded = {"warm_up": 10, "updates": 10}
     window = {"corpus": train, "validation": str(validation)}
     return {
@@ -133,6 +135,17 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
         "causal-lm": Group(
             {"ours": ("ours:causal_lm", gpt), "Trainer": ("peers:hugging_face", gpt)},
             [("ours", "Trainer", "rate")],
+        ),
+        "chat": Group(
+            {
+                "ours": ("chat:speed", chats | {"rows": 2}),
+                "TRL": ("chat:trl_speed", chats | packing | {"per_device_train_batch_size": 2}),
+            },
+            [("ours", "TRL", "rate"), ("ours", "TRL", "megabytes")],
+        ),
+        "chat-loss": Group(
+            {"ours": ("chat:quality", tuning), "TRL": ("chat:trl_quality", tuning)},
+            [("ours", "TRL", "millinats")],
         ),
         "gpu": Group(
             {
