@@ -30,7 +30,6 @@ from distsess.errors import InputError
 from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.seeding import borrowed_generators
 from distsess.feed.stream import Stream
-from distsess.formats.inventory import ReadsShards
 from distsess.redaction import HIDDEN, is_secret
 from distsess.store.record import RunRecord, with_candidate
 from distsess.store.snapshot import Snapshot
@@ -59,10 +58,10 @@ class LoadedRun:
     def model(self) -> torch.nn.Module:
         return self._measurer.model
 
-    def _to_evaluate(self, data: str | list[str] | None) -> tuple[Data, int | None]:
+    def _to_evaluate(self, data: str | None) -> tuple[Data, int | None]:
         """With the most samples to read. A split's stream may be endless, so it keeps its limit."""
         if data is not None:
-            return self._opened(self.task.read, data), None
+            return open_file(self.task, self.task.read, data), None
         for split in ("test", "validation"):
             for found in open_datasets(self.task, [split]).values():
                 most = getattr(self.config, split).max_samples
@@ -73,7 +72,7 @@ class LoadedRun:
         for batch in self._read(dataset):
             yield from map(self._measurer.placed, batch.mine.values())
 
-    def evaluate(self, data: str | list[str] | None) -> Evaluation:
+    def evaluate(self, data: str | None) -> Evaluation:
         dataset, most = self._to_evaluate(data)
         try:
             batches = self._measurer.evaluate(self._read(dataset, most))
@@ -88,10 +87,10 @@ class LoadedRun:
         }
         return Evaluation(sum(step.samples for step in steps), metrics, counts)
 
-    def predict(self, data: str | list[str]) -> Iterator[dict[str, Any]]:
+    def predict(self, data: str) -> Iterator[dict[str, Any]]:
         task = self.task
         read = task.read_for_prediction if isinstance(task, ReadsForPrediction) else task.read
-        yield from self.outputs(self._opened(read, data))
+        yield from self.outputs(open_file(self.task, read, data))
 
     def outputs(self, dataset: Data, autocast: bool = True) -> Iterator[dict[str, Any]]:
         for batch in self._read(dataset):
@@ -99,14 +98,6 @@ class LoadedRun:
                 with torch.no_grad(), self._measurer.autocast() if autocast else nullcontext():
                     outputs = self.task.predict(self.model, self._measurer.placed(inputs))
                 yield _one_each(outputs, len(batch.offsets[part]))
-
-    def _opened(self, read: Callable[[Any], Any], data: str | list[str]) -> Data:
-        paths = [data] if isinstance(data, str) else data
-        if len(paths) == 1:
-            return open_file(self.task, read, paths[0])
-        if not isinstance(self.task, ReadsShards):
-            raise InputError(f"--data: {type(self.task).__name__} reads one file, so give it once")
-        return open_file(self.task, lambda _: read(paths), ", ".join(paths))
 
     def _read(
         self, dataset: Data, most: int | None = None, whole: bool = False

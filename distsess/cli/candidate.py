@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal, TextIO
@@ -19,7 +19,7 @@ from distsess.errors import InputError, suggestion
 def evaluate(
     run: Run,
     data: Annotated[
-        list[str] | None,
+        str | None,
         typer.Option(metavar="FILE", help="Default: the test split, or else the validation split."),
     ] = None,
     task: OwnTask = None,
@@ -32,7 +32,7 @@ def evaluate(
     with results_only():
         loaded = open_candidate(run, task)
         with Console():  # for the progress of tokenising
-            evaluation = loaded.evaluate(data or None)
+            evaluation = loaded.evaluate(data)
     if as_json:
         print_json(asdict(evaluation))
         return
@@ -109,9 +109,7 @@ def export(
 
 def predict(
     run: Run,
-    data: Annotated[
-        list[str], typer.Option(metavar="FILE", help="The samples; they need no target.")
-    ],
+    data: Annotated[str, typer.Option(metavar="FILE", help="The samples; they need no target.")],
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")
     ] = None,
@@ -138,7 +136,7 @@ def predict(
     if layout and format == "csv":
         raise InputError("--layout: needs --format real, category or sparse")
     style = parse_section(Layout, dict(map(_key_and_value, layout or [])), "--layout")
-    if output and output.exists() and any(map(output.samefile, filter(os.path.exists, data))):
+    if output and output.exists() and any(map(output.samefile, _local_files(data))):
         raise InputError(f"--output: {output} is the file to predict on")
     with _destination(output) as file:
         with results_only():
@@ -149,6 +147,15 @@ def predict(
                 write_csv(batches, file)
             else:
                 write_cntk(batches, file, format, style)
+
+
+def _local_files(data: str) -> list[str]:
+    from distsess.files import absolute, is_remote
+    from distsess.formats.shards import list_shards
+
+    with suppress(InputError):  # the task will judge the name, which need not be a path
+        return [] if is_remote(data) else [absolute(shard.uri) for shard in list_shards(data)]
+    return [data] if os.path.exists(data) else []  # noqa: PTH110  # unlike Path's, it never raises
 
 
 def _key_and_value(text: str) -> tuple[str, str]:

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import distsess as ds
-from distsess.candidate import open_candidate
 from distsess.cli.app import app
 from distsess.files import bucket_of
 from distsess.store.record import read_run
@@ -22,7 +21,6 @@ from tests.support.corpora import (
     write_shards,
 )
 from tests.support.text import prepared, sentences, write
-from tests.support.toy import Toy
 
 
 def joined(paths, name):
@@ -37,7 +35,7 @@ def test_shards_give_the_samples_of_one_file_with_its_fraction_and_weight():
     def splits(corpus, listed):
         entry = {"path": corpus, "fraction": 0.4, "weight": 2}
         task, _ = prepared([paths[0], entry], validation=listed, test=corpus)
-        datasets = [*map(task.dataset, ["train", "validation", "test"]), task.read(listed)]
+        datasets = [*map(task.dataset, ["train", "validation", "test"]), task.read(corpus)]
         return list(map(samples, datasets))
 
     whole = joined(paths, "whole.txt")
@@ -90,7 +88,7 @@ def test_a_resume_goes_by_content_and_order():
 
 
 @pytest.mark.slow
-def test_data_may_be_a_folder_or_be_repeated(capfd):
+def test_data_may_be_a_folder_and_the_last_one_wins(capfd):
     paths = write_shards(Path("data"))
     train("run", "data", validation=paths[0])
 
@@ -101,12 +99,11 @@ def test_data_may_be_a_folder_or_be_repeated(capfd):
 
     for command in ("evaluate", "predict"):
         whole, folder = printed(command, joined(paths, "whole.txt")), printed(command, "data")
-        assert whole.out == folder.out == printed(command, paths[0], "data/*[12].txt").out
+        assert whole.out == folder.out == printed(command, paths[0], "data/*.txt").out
         assert "data: 3 shards" in folder.err
-    loaded = open_candidate("run")
-    loaded.task = Toy()
-    with pytest.raises(ds.InputError, match="Toy reads one file, so give it once"):
-        loaded.evaluate(paths)
+    for data in ("data", "data/*.txt", paths[1]):
+        with pytest.raises(ds.InputError, match="is the file to predict on"):
+            app(["predict", "run", "--data", data, "--output", paths[1]], standalone_mode=False)
 
 
 @pytest.mark.slow

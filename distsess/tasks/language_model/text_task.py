@@ -113,10 +113,10 @@ class TextTask(Task):
             return self._whole(options.test, "score", inventory)
         return None
 
-    def read(self, path: str | Sequence[str]) -> Mixture:
+    def read(self, path: str) -> Mixture:
         return self._whole(path, "score", Inventory())
 
-    def read_for_prediction(self, path: str | Sequence[str]) -> Mixture:
+    def read_for_prediction(self, path: str) -> Mixture:
         """A blank line is the empty text, so that predictions line up with the file."""
         return self._whole(path, "predict", Inventory())
 
