@@ -12,8 +12,9 @@ import torch
 
 from benchmarks.ours import Rows
 from distsess.control.timeline import Progress
+from distsess.feed.reading import PROOF
 from distsess.feed.stream import Stream
-from distsess.feed.stream_reader import PROOF, Rank, StreamReader
+from distsess.feed.stream_reader import Rank, StreamReader
 
 SAMPLES = {
     "16 floats and a label": (torch.zeros(16), torch.zeros(1)),

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from distsess.control.order import Order
 from distsess.engine.task import Dataset, Task
 from distsess.errors import InputError
+from distsess.feed.reading import Reading
 from distsess.feed.seeding import seed_generators
 from distsess.feed.source import Epoch, IndexedSource, Source, StreamSource
 from distsess.feed.stream import Stream
@@ -70,7 +71,7 @@ def sizes_of(datasets: Mapping[str, Data]) -> dict[str, int | None]:
 def for_a_trial(data: Data, count: int, seed: int) -> Dataset:
     """Something to index, with at least `count` samples if the data have that many."""
     if isinstance(data, Stream):
-        return checked_dataset(data.head(count, seed), data.name)
+        return checked_dataset([*Reading(data, seed, epoch=1).up_to(count)], data.name)
     return data
 
 

@@ -12,8 +12,9 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from distsess.control.order import Order
 from distsess.control.timeline import Progress, Timeline
 from distsess.errors import InputError
+from distsess.feed.reading import PROOF
 from distsess.feed.seeding import generator_states, seed_generators
-from distsess.feed.stream_reader import PROOF, StreamReader
+from distsess.feed.stream_reader import StreamReader
 
 
 class Place(NamedTuple):

@@ -5,7 +5,8 @@ A *mark* is the fingerprint of an epoch up to some step. A reading that passes o
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,14 +15,16 @@ from distsess.control.order import STREAM_HEAD
 from distsess.control.timeline import Progress
 from distsess.errors import InputError, one_line
 from distsess.feed.fingerprint import fingerprint
-from distsess.feed.stream import Bookmark, Reading, Stream
+from distsess.feed.reading import PROOF, Bookmark, Reading
+from distsess.feed.seeding import borrowed_generators
+from distsess.feed.stream import Stream
 
 logger = logging.getLogger("distsess")
 
 UNREPEATABLE = "does not repeat itself"
-PROOF = 32
-"""So many samples after a bookmark must come out as before, for it to be believed."""
 _SECONDS_BETWEEN_SIGNS = 0.5
+_COSTLY_SECONDS, _PAUSE = 0.02, 50
+"""A bookmark that takes longer is followed by so many times that without one."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class StreamReader:
         self._bookmark: Bookmark | None = None
         self._unproven: list[Bookmark] = []
         """Later ones, with too few samples after them so far."""
+        self._next_bookmark = 0.0
         self._restored: list[list[int]] = []
         """The marks of a cursor that has been loaded and not yet gone to."""
         self._may_differ = False
@@ -71,7 +75,8 @@ class StreamReader:
         """
         reading = self._reading
         assert reading, "go_to comes first"
-        self._held += self._read(reading, position, reading.position)
+        # The last one was read only to look ahead, so no batch has had it yet.
+        self._held += self._read(reading, position, reading.position, self._held[-1:])
         found = self._rank.each_ranks(reading.fingerprint)
         if others := [rank for rank, each in enumerate(found) if each != found[0]]:
             raise InputError(
@@ -90,8 +95,12 @@ class StreamReader:
         return self._held[number - self._first_held]
 
     def take_bookmark(self) -> None:
-        reading = self._reading
-        if self._why_replayed or not (self._training and reading and reading.position):
+        """All ranks call it together, so that they hold the same cursor."""
+        reading, began = self._reading, time.monotonic()
+        if not (self._training and reading):
+            return
+        is_due = reading.position and not self._why_replayed and began >= self._next_bookmark
+        if not all(self._rank.each_ranks(int(is_due))):
             return
         try:
             bookmark = reading.bookmark()
@@ -100,6 +109,8 @@ class StreamReader:
             self._give_up_bookmarks(f"its state_dict cannot be stored ({one_line(error)})")
         else:
             self._unproven.append(bookmark)
+        if (cost := time.monotonic() - began) > _COSTLY_SECONDS:
+            self._next_bookmark = began + _PAUSE * cost
 
     def settle(self, position: int) -> None:
         """Nothing before `position` will be asked for again, unless the run goes back."""
@@ -147,10 +158,25 @@ class StreamReader:
         if self._may_differ:
             self._marks.clear()
             proof = 0
-        if self._training and not (left or proof):
+        if self._training and not (left or (proof and self._why_replayed)):
             # Reading the beginning twice shows most faults now, and not at the first resume.
-            proof = len(self._head) * (start.epoch == 1)
+            head = len(self._head)
+            self._try_a_bookmark()
+            if start.epoch == 1:
+                proof = max(proof, head)
+            else:
+                self._read(self._new_reading(1), head, head)
         self._replay(start, proof)
+
+    def _try_a_bookmark(self) -> None:
+        """A state may stay in a part that later readings share, and then they differ."""
+        if self._why_replayed:
+            return
+        with suppress(Exception):  # any other fault of the state only costs a replay
+            list((reading := self._new_reading(1)).up_to(1))
+            bookmark = reading.bookmark()
+            list(reading.up_to(2))
+            self._new_reading(1, bookmark)
 
     def _opens_at_bookmark(self, start: Progress, proof: int) -> bool:
         bookmark = self._bookmark
@@ -189,20 +215,26 @@ class StreamReader:
         self._rank.still_alive()
         return Reading(self._stream, self._seed, epoch, self._training, self._told, bookmark)
 
-    def _read(self, reading: Reading, end: int, wanted: int) -> list[Any]:
-        """The samples before `end`, without those before `wanted`."""
-        samples, sign, first = list[Any](), time.monotonic(), 0
-        while reading.position < end and not reading.ended:
-            sample = next(reading, None)
+    def _read(
+        self, reading: Reading, end: int, wanted: int, waiting: Sequence[Any] = ()
+    ) -> list[Any]:
+        """The samples before `end` but not `wanted`. Reading must not change those `waiting`."""
+        if reading.position >= end or reading.ended:
+            return []
+        samples, sign = list[Any](), time.monotonic()
+        watched = [(sample, fingerprint(sample)) for sample in waiting]
+        for sample in reading.up_to(end):
             self._check(reading)
-            if reading.position <= wanted:
-                if (now := time.monotonic()) > sign + _SECONDS_BETWEEN_SIGNS:
-                    sign = now
-                    self._rank.still_alive()  # a replay may take longer than cluster.timeout
-            elif not reading.ended:
-                first = first if samples else fingerprint(sample)
+            if reading.position > wanted:
+                if not samples and reading.position < end:
+                    watched.append((sample, fingerprint(sample)))
                 samples.append(sample)
-        if samples[1:] and fingerprint(samples[0]) != first:
+            elif (now := time.monotonic()) > sign + _SECONDS_BETWEEN_SIGNS:
+                sign = now
+                with borrowed_generators():
+                    self._rank.still_alive()  # a replay may take longer than cluster.timeout
+        self._check(reading)
+        if any(fingerprint(sample) != earlier for sample, earlier in watched):
             raise InputError(
                 f"{self._stream.name} changes a sample after it has given it, so a batch would "
                 "hold other samples than were read. Yield a copy."
@@ -216,8 +248,9 @@ class StreamReader:
             return
         remedy = (
             "Have its state_dict hold all that decides the next samples, or remove that method."
-            if reading.is_resumed
-            else "Seed any generator of your own and any shuffle(), and keep the data as they are."
+            if reading.resumed_from
+            else "Seed any generator of your own and any shuffle(), make any stream inside it anew "
+            "in each call of dataset(), and keep the data as they are."
         )
         raise InputError(
             f"{self._stream.name} {UNREPEATABLE}: the first {reading.position:,} samples of epoch "

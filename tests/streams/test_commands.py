@@ -50,7 +50,8 @@ def test_a_dry_run_rehearses_and_leaves_open_what_needs_a_length(tmp_path, shard
     assert plan["updates_per_epoch"] is plan["first_window"] is None
 
 
-def test_a_run_is_reported_evaluated_and_used(tmp_path):
+def test_a_run_is_reported_evaluated_and_used(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where `report` draws
     bounds = {"validation": {"every": "8 updates", "max_samples": 9}, "test": {"max_samples": 7}}
     config, run = written(tmp_path, **bounds, stop={"max_updates": 8}), tmp_path / "run"
     plan = json.loads(command("train", config, "--dry-run", "--json"))

@@ -1,5 +1,13 @@
+import array
+import io
+import random
+from collections import deque
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
 from types import SimpleNamespace
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -13,9 +21,22 @@ class Slotted:
     value: int
 
 
+class Bare:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+def graph(n):
+    first, second = Bare(None), Bare(None)
+    first.value, second.value = {second}, {first: n}
+    return second
+
+
 def cycle(n):
     node = SimpleNamespace(value=n, _handle=id(object()))
-    node.itself = node
+    node.children = [SimpleNamespace(parent=node) for _ in range(99)]
     return node
 
 
@@ -33,8 +54,22 @@ def cycle(n):
         lambda n: np.array([{"a": n}], dtype=object),
         lambda n: {"a", str(n)},
         lambda n: pytest.importorskip("PIL.Image").new("L", (2, 2), n),
+        lambda n: torch.eye(3)[n].to_sparse(),
+        lambda n: {f"word{n}": 1},
+        lambda n: Path(f"/{random.random()}/{n}.png"),
+        lambda n: date(2000, 1, n),
+        lambda n: UUID(int=n),
+        lambda n: deque([n]),
+        lambda n: array.array("i", [n]),
+        lambda n: io.BytesIO(bytes([n])),
+        lambda n: pytest.importorskip("pyarrow").table({"a": [n]}),
+        lambda n: pytest.importorskip("pandas").Series({"a": "x", "b": n}),
+        Decimal,
+        range,
+        Bare,
         Slotted,
         cycle,
+        graph,
     ],
 )
 def test_it_follows_the_content_and_what_came_before(make):

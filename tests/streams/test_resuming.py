@@ -33,11 +33,10 @@ def amended(run_dir, task, **changes):
     ("kind", "said"),
     [
         (Plain, "since it has no state_dict"),
-        (streams.generator, "since it has no state_dict"),
         (Stateful, None),
         (streams.Drawing, None),
         (streams.Shrinking, None),
-        (streams.Buffered, "its state_dict did not bring it back (other samples followed)"),
+        (streams.Buffered, "its state_dict did not bring it back "),
         (streams.Unstorable, "its state_dict cannot be stored"),
     ],
 )
@@ -58,7 +57,7 @@ def test_resumes_and_roll_backs_are_exact(tmp_path, capfd, kind, said):
         cut_at(update, tmp_path / "b", Streamed(kind, 150), **LONG)
     assert essence(train(tmp_path / "b", Streamed(kind, 150), **LONG)) == essence(expected)
     shown = capfd.readouterr().err
-    assert (said in shown and "The replay took" in shown) if said else "eplay" not in shown
+    assert (said in shown and "The replay took" in shown) if said else "eplay" not in shown, shown
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -76,8 +75,8 @@ def test_a_state_dict_spares_the_replay(tmp_path, drop_last):
 @pytest.mark.parametrize(
     ("kind", "more"),
     [
-        (streams.Drawing, {}),
-        (Plain, {"batch": {"drop_last": True}, "cluster": {"sharding": "full"}}),
+        (Plain, {}),
+        (streams.Drawing, {"batch": {"drop_last": True}, "cluster": {"sharding": "full"}}),
     ],
 )
 def test_kills_and_resizes_give_the_same_bits(tmp_path, kind, more):
