@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -105,12 +105,16 @@ def _print_plan(config: "Config", fresh: bool, amend: bool, as_json: bool) -> No
 
     from distsess.planning.dry_run import try_run
 
+    class Readable(yaml.SafeDumper):
+        def represent_scalar(self, tag: str, value: str, style: str | None = None) -> Any:
+            return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
     with results_only():
         plan = dict(try_run(config, fresh, amend))
     if as_json:
         print_json(plan)
     else:
-        print(yaml.safe_dump(plan, sort_keys=False, allow_unicode=True), end="")
+        print(yaml.dump(plan, Dumper=Readable, sort_keys=False, allow_unicode=True), end="")
 
 
 def stop(run: Run) -> None:

@@ -31,6 +31,8 @@ class Started(Event):
     parameters: int
     restarts: int
     """Starts before this one."""
+    frozen: int = 0
+    """How many of the parameters are not trained at first."""
 
 
 @dataclass(frozen=True)

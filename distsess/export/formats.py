@@ -1,7 +1,6 @@
 """Writes a candidate to a folder, which appears whole or not at all."""
 
 import json
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +22,8 @@ def export_run(run: str, out: Path, format: str, task: Task | str | None = None)
         with written_whole(target) as partial:
             partial.mkdir()
             _WRITERS[format](stored, partial)
+            for file in partial.glob("*.safetensors"):  # made owner-only, whatever the umask
+                file.chmod(partial.stat().st_mode & 0o666)
 
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -38,8 +39,6 @@ def _write_weights(stored: StoredRun, folder: Path) -> None:
     write_safetensors(stored, folder)
     (folder / "assets.json").write_text(json.dumps(stored.task.assets))
     (folder / "config.yaml").write_text(yaml.safe_dump(stored.config.recorded(), sort_keys=False))
-    for file in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.yaml", file)  # it is made owner-only
 
 
 def _write_mlflow(stored: StoredRun, folder: Path) -> None:

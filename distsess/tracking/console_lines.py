@@ -63,7 +63,8 @@ def describe(event: Event) -> str | None:
             workers = f"{counted(event.workers, 'worker')} ({event.device})"
             if event.spent.updates:
                 return f"Resuming on {workers} at {at}, {event.position:,} samples into the epoch"
-            return f"Training {event.parameters:,} parameters on {workers}"
+            some = f"{event.parameters - event.frozen:,} of " if event.frozen else ""
+            return f"Training {some}{event.parameters:,} parameters on {workers}"
         case Validated():
             verdict = "new candidate" if event.improved else f"not better than {event.best:.6g}"
             others = "".join(

@@ -106,7 +106,8 @@ def _lead(job: Job, replica: Replica, vault: Vault, host: Host, folder: Folder) 
         leader = Leader(coordinator, writer, callbacks, host, job.task.assets, job.recipe)
         try:
             parameters = sum(parameter.numel() for parameter in replica.model.parameters())
-            leader.start(replica.group.size, replica.measurer.device.type, parameters)
+            frozen = parameters - sum(parameter.numel() for parameter in replica.state.trained)
+            leader.start(replica.group.size, replica.measurer.device.type, parameters, frozen)
             with naming_lost_peers():
                 loop.run(replica, vault, leader, host.still_alive)
             vault.release()  # the export for MLflow needs the room

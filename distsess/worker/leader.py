@@ -46,7 +46,7 @@ class Leader:
         self._landing: deque[Event] = deque()
         callbacks.load_state_dict(writer.manifest.callbacks)
 
-    def start(self, workers: int, device: str, parameters: int) -> None:
+    def start(self, workers: int, device: str, parameters: int, frozen: int) -> None:
         coordinator, state = self._coordinator, self._coordinator.state
         # Committing at once records this start, and proves the folder before any work is done.
         settled = coordinator.request(Save())
@@ -57,6 +57,7 @@ class Leader:
             device=device,
             parameters=parameters,
             restarts=state.starts,
+            frozen=frozen,
         )
         state.starts += 1
         self._announce([started, *settled])

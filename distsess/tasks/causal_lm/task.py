@@ -112,9 +112,13 @@ class CausalLM(TextTask):
         options, model = self.options, self._description.folder.name
         return [model, self._is_format_1, options.field, self._encoder.window, options.pack]
 
-    def explain_data(self, datasets: Mapping[str, Mixture]) -> dict[str, Any]:
-        facts: dict[str, Any] = {"example": self._encoder.marked(datasets["train"][0].tokens)}
+    def explain_data(self, datasets: Mapping[str, Any]) -> dict[str, Any]:
+        facts: dict[str, Any] = {}
         for split, dataset in datasets.items():
+            if not isinstance(dataset, Mixture):  # a subclass's own
+                continue
+            if split == "train":
+                facts["example"] = self._encoder.marked(dataset[0].tokens)
             counts = dataset.counts
             facts[split] = {key: counts[key] for key in (_COUNTS if counts["chats"] else ["texts"])}
             if counts["positions"]:

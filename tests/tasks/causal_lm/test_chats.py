@@ -29,14 +29,7 @@ def with_marks(inside):
 def marked(tmp_path, rows, template=TURNS, adds_start=False, **arguments):
     model = save_chat_model(tmp_path / "model", template=template, adds_start=adds_start)
     task = prepared_on(tmp_path, rows, model, **arguments)
-    return [task.explain_data({"train": _Only(each)})["example"] for each in task.dataset("train")]
-
-
-class _Only(list):
-    counts = property(lambda _: dict.fromkeys(["texts", "chats", "positions"], 0))
-
-    def __init__(self, sample):
-        super().__init__([sample])
+    return [task._encoder.marked(sample.tokens) for sample in task.dataset("train")]
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,10 @@ def test_lora_trains_as_a_plain_peft_loop_and_both_exports_load(tmp_path, kind, 
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     for model in (adapted, load_base(tmp_path / "merged"), ds.load(run)):
         torch.testing.assert_close(library_loss(model, tokenizer, HELD_OUT)[0], expected)
+    modes = {
+        path.stat().st_mode for name in ("adapter", "merged") for path in tmp_path.glob(f"{name}/*")
+    }
+    assert len(modes) == 1
     assert load_file(tmp_path / "merged" / "model.safetensors").keys() == (
         load_file(Path(task["model"], "model.safetensors")).keys()
     )
@@ -174,7 +178,7 @@ def test_gradient_checkpointing_changes_no_bit_and_may_be_switched_on_resume(tmp
     assert passes.count(True) == 2 * 2 * 2  # updates, layers, and once more for the backward pass
 
 
-def test_a_roll_back_and_a_resume_leave_the_base_as_it_was(tmp_path):
+def test_a_roll_back_and_a_resume_leave_the_base_as_it_was(tmp_path, capfd):
     task = arguments(tmp_path, sizes=WIDE, lora=True)
     changes = {"validation": {"every": "2 updates", "min_improvement": 9}}
     unbroken = train(tmp_path / "unbroken", task, stop={"max_updates": 7}, **changes)
@@ -182,6 +186,8 @@ def test_a_roll_back_and_a_resume_leave_the_base_as_it_was(tmp_path):
         resumed = train(tmp_path / "run", task, stop={"max_updates": updates}, **changes)
     assert resumed.rollbacks and resumed.weights_sha256 == unbroken.weights_sha256
     assert len(list(tmp_path.glob("run/snapshots/*steady.h5"))) == 1
+    trained, every = ds.load(tmp_path / "run").get_nb_trainable_parameters()
+    assert f"Training {trained:,} of {every:,} parameters" in capfd.readouterr().err
     stored = ds.load(tmp_path / "run").unload().state_dict()
     torch.testing.assert_close(stored, load_base(task["model"]).state_dict(), rtol=0, atol=0)
 
