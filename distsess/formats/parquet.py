@@ -1,6 +1,7 @@
 """Parquet: a list of numbers is a vector, and a list of vectors or of strings is a sequence."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -79,20 +80,40 @@ def read_records(uri: str, columns: Collection[str]) -> Iterator[dict[str, Any]]
             row_size = max(_row_sizes(path, file.metadata, _RECORDS_BYTES // _RECORDS))
             check_room(_COPIES * row_size, f"{uri}: a row, once expanded,")
             step = min(_RECORDS, max(1, _RECORDS_BYTES // row_size))
-            for batch in file.iter_batches(step, columns=wanted, use_threads=False):
-                for record in _records_in(batch):
-                    yield record
-                    done += 1
-                note_share_read(done / rows)
+            # Group by group, since pyarrow cannot join the dictionaries of a nested column.
+            for group in range(file.num_row_groups):
+                for batch in file.iter_batches(step, [group], wanted, use_threads=False):
+                    for record in _records_in(batch):
+                        yield record
+                        done += 1
+                    note_share_read(done / rows)
     except _FAILURES as error:
         raise _unreadable(uri, done + 1, error) from None
 
 
 def _records_in(batch: pa.RecordBatch) -> Iterable[dict[str, Any]]:
     try:
-        return list(batch.to_pylist())
+        return _as_in_json(batch)
     except _FAILURES:  # one by one, to fail at the row that is at fault
-        return (batch.slice(row, 1).to_pylist()[0] for row in range(len(batch)))
+        return (_as_in_json(batch.slice(row, 1))[0] for row in range(len(batch)))
+
+
+def _as_in_json(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """Spark writes messages as maps, and Impala and Hive write text as bytes."""
+    types = str(batch.schema.types)  # both conversions are slow, and few files need them
+    records = batch.to_pylist(maps_as_pydicts="lossy" if "map<" in types else None)
+    return list(map(_with_text, records) if "binary" in types else records)
+
+
+def _with_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_with_text(key): _with_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_text, value))
+    if isinstance(value, bytes):
+        with suppress(UnicodeError):  # left as it is, to be refused only where text is needed
+            return value.decode()
+    return value
 
 
 def _unreadable(uri: str, row: int, error: Exception) -> InputError:

@@ -25,6 +25,8 @@ _ABOUT_THE_DATA = re.compile(
     r"|.*\.(crc|md5|sha1|sha256)",
     re.IGNORECASE,
 )
+_FORMAT_INSIDE = re.compile(r"\.(jsonl?|ndjson|parquet)[-._]", re.IGNORECASE)
+_LOG_OF_A_TABLE = re.compile(r"(^|/)(_delta_log|\.hoodie)/")
 _MOST_NAMED = 5
 
 
@@ -54,7 +56,8 @@ def list_shards(entry: str) -> list[Shard]:
         raise InputError(f"{entry}: {problem}{left_out}")
     shards = sorted(search.found, key=lambda shard: shard.name.split("/"))
     if not search.pattern or search.pattern[-1].endswith("*"):
-        _check_kinds(entry, shards, is_folder=not search.pattern)
+        _check_kinds(entry, shards, search)
+    _check_formats_show(entry, shards)
     span = shards[0].name if len(shards) == 1 else f"{shards[0].name} to {shards[-1].name}"
     logging.getLogger("distsess").info("%s: %s, %s%s", entry, count_of(shards), span, left_out)
     return shards
@@ -69,15 +72,32 @@ def some_of(names: Sequence[str]) -> str:
     return ", ".join(sorted(names)[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _check_kinds(entry: str, shards: list[Shard], is_folder: bool) -> None:
+def _kind_of(shard: Shard) -> str:
+    """Its extension, unless that is only a number or the like."""
+    return suffix if re.fullmatch(r"\.[a-z]\w*", suffix := extension(shard.uri)) else ""
+
+
+def _check_formats_show(entry: str, shards: list[Shard]) -> None:
+    """Records in `a.jsonl-00001-of-00010` would be trained on as text, with all their syntax."""
+    for shard in shards:
+        name = shard.name.rpartition("/")[2]
+        if _kind_of(shard) not in _DATA[1:] and (inside := _FORMAT_INSIDE.search(name)):
+            raise InputError(
+                f"{entry}: {shard.name} would be read as plain text. Rename the shards to end "
+                f"in .{inside[1]} or .txt. Only .gz, .bz2 or .zst may follow that."
+            )
+
+
+def _check_kinds(entry: str, shards: list[Shard], search: "_Search") -> None:
     """Any file would pass for text, so a stray one must not be read with the rest."""
     kinds: dict[str, str] = {}
     for shard in shards:
-        suffix = extension(shard.uri)
-        kinds.setdefault(suffix if re.fullmatch(r"\.[a-z]\w*", suffix) else "", shard.name)
-    if len(kinds) > 1:
+        kinds.setdefault(_kind_of(shard), shard.name)
+    if any(map(_LOG_OF_A_TABLE.search, search.left_out)):
+        problem = "holds a Delta or Hudi table, whose files include deleted and replaced rows"
+    elif len(kinds) > 1:
         problem = f"holds files of several kinds, such as {some_of(list(kinds.values()))}"
-    elif is_folder and not kinds.keys() & set(_DATA):
+    elif not search.pattern and not kinds.keys() & set(_DATA):
         problem = f"{shards[0].name} is not named as text, JSON Lines or Parquet"
     else:
         return
@@ -184,7 +204,11 @@ def _search_bucket(entry: str) -> Shard | _Search:
             raise InputError(f"{entry}: no such file")
     search = _Search(pattern)
     prefix = folder + (_WILD.split(pattern[0])[0] if pattern else "")
-    for key, size, version in files.bucket_of(entry, patient=True).objects(prefix):
+    objects = files.bucket_of(entry, patient=True).objects(prefix)
+    folders = {key.rpartition("/")[0] for key, _, _ in objects}
+    for key, size, version in objects:
+        if not size and (key in folders or key.endswith("_$folder$")):  # these only mark folders
+            continue
         if search.wants((name := key.removeprefix(folder)).split("/"), is_folder=False):
             search.found.append(shard(key, name, size, version))
     return search

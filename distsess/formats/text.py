@@ -20,6 +20,8 @@ MAX_TEXT_LINE = 250_000_000
 def read_text(uri: str, encoding: str) -> Iterator[str]:
     """Each line, blank ones included."""
     advice = f"save it as {encoding}, or train with task.encoding set, such as to cp1252 or utf-16"
+    if extension(uri) in PARQUET:
+        advice = "this takes text, and only causal_lm reads a corpus in Parquet"
     return read_lines(uri, encoding, advice, MAX_TEXT_LINE)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from distsess.errors import InputError
 from distsess.formats.shards import list_shards
-from distsess.formats.text import read_rows
+from distsess.formats.text import read_rows, read_text
 
 
 def make(*names):
@@ -81,6 +81,23 @@ def test_stray_files_are_refused_until_a_glob_names_the_shards():
     assert len(found("f")) == 2
 
 
+def test_a_table_with_a_log_is_refused_until_a_glob_names_the_shards():
+    make("d/t/old.parquet", "d/t/new.parquet", "d/t/_delta_log/0.json")
+    for entry in ("d", "d/t", "d/t/*"):
+        with pytest.raises(InputError, match=r"Delta or Hudi table.* with a glob"):
+            list_shards(entry)
+    assert found("d/t/n*.parquet") == ["d/t/new.parquet"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl-00001-of-00002", "a.jsonl.01.gz", "a.json.aa"])
+def test_records_are_not_taken_for_text_until_they_are_renamed(name):
+    make(f"d/{name}")
+    with pytest.raises(InputError, match=r"read as plain text. Rename .* to end in \.json"):
+        list_shards("d/*")
+    Path("d", name).rename(f"d/{name}.jsonl")
+    assert len(found("d")) == 1
+
+
 def test_a_question_mark_in_a_local_name_hides_no_format():
     Path("why?.jsonl").write_text('{"text": "a"}\n')
     assert [row.value for row in read_rows("why?.jsonl", "utf-8", ["text"])] == [{"text": "a"}]
@@ -95,6 +112,23 @@ def test_parquet_rows_are_plain_python():
     assert next(read_rows("a.pq", "utf-8", ["txet"])).value.keys() == {"text", "messages", "id"}
     pq.write_table(pa.table({"text": pa.array([], pa.string())}), "none.parquet")
     assert not list(read_rows("none.parquet", "utf-8", ["text"]))
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.large_string(), pa.binary(), pa.dictionary(pa.int32(), pa.string())], ids=str
+)
+def test_parquet_is_read_alike_however_it_holds_text_and_messages(kind):
+    rows = [{"text": f"é{n}", "messages": [{"role": f"{n}", "content": "é"}]} for n in range(5)]
+    for message in (pa.struct({"role": kind, "content": kind}), pa.map_(pa.string(), kind)):
+        schema = pa.schema({"text": kind, "messages": pa.large_list(message)})
+        pq.write_table(pa.Table.from_pylist(rows, schema), "a.pq", row_group_size=2)
+        assert [row.value for row in read_rows("a.pq", "utf-8", ["text", "messages"])] == rows
+
+
+def test_parquet_given_for_text_is_not_blamed_on_its_encoding():
+    pq.write_table(pa.table({"text": ["a"]}), "a.pq")
+    with pytest.raises(InputError, match="only causal_lm reads a corpus in Parquet"):
+        list(read_text("a.pq", "utf-8"))
 
 
 def test_bad_parquet_is_named_by_row():
