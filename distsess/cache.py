@@ -31,6 +31,10 @@ UNFINISHED = "unfinished"
 _in_use: set[Path] = set()
 
 
+class UnwritableError(InputError):
+    """The cache is read-only or full."""
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("DISTSESS_CACHE") or Path.home() / ".cache" / "distsess")
 
@@ -81,8 +85,10 @@ def workspace(entry: Path) -> Iterator[Path]:
     root = entry.parent
     with suppress(OSError):
         (root / UNFINISHED).mkdir(parents=True, exist_ok=True)
-    if not os.access(root, os.W_OK):
-        raise InputError(f"cannot write the cache in {root}; set DISTSESS_CACHE to another folder")
+    if not (os.access(root, os.W_OK) and os.access(root / UNFINISHED, os.W_OK)):
+        raise UnwritableError(
+            f"cannot write the cache in {root}; set DISTSESS_CACHE to another folder"
+        )
     here = f"{entry.name}.{name_of(socket.gethostname())[:8]}"
     partial = root / UNFINISHED / f"{here}.{uuid.uuid4().hex}"
     try:
@@ -96,7 +102,7 @@ def workspace(entry: Path) -> Iterator[Path]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise InputError(
+        raise UnwritableError(
             f"cannot write the cache in {root}: {os.strerror(error.errno)}. Make room there, as "
             "`distsess cache --max-size` does, or set DISTSESS_CACHE to another folder."
         ) from None

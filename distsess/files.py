@@ -120,10 +120,15 @@ def known_digest(stamp: Any) -> str | None:
 
 
 def remembered_digest(stamp: Any, compute: Callable[[], str]) -> str:
+    """A cache that cannot be written may yet hold all that is made from this content."""
+
     def write(folder: Path) -> None:
         (folder / "sha256").write_text(compute())
 
-    return known_digest(stamp) or _read_digest(cached("digests", stamp, write))
+    try:
+        return known_digest(stamp) or _read_digest(cached("digests", stamp, write))
+    except cache.UnwritableError:
+        return compute()
 
 
 def _read_digest(folder: Path) -> str:

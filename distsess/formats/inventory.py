@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -17,7 +18,7 @@ from distsess.formats.text_cache import Tokenised
 class Inventory:
     def __init__(self) -> None:
         self.entries: dict[str, list[Shard]] = {}
-        self._checksums: dict[tuple[str | None, str], int] = {}
+        self._checksums: dict[tuple[str, str], int] = {}
 
     def shards(self, entry: str) -> list[Shard]:
         """Of a file, folder or glob, which is looked at only once."""
@@ -25,15 +26,14 @@ class Inventory:
             self.entries[entry] = list_shards(entry)
         return self.entries[entry]
 
-    def check_tokens(self, shards: Sequence[Tokenised]) -> None:
+    def check_tokens(self, shards: Sequence[Tokenised], use: str) -> None:
         """Notes them the first time. A node with a cache of its own must arrive at the same."""
         for shard in shards:
             source, checksum = shard.conversion.shard, shard.summary.checksum
-            key = source.digest, shard.conversion.settings
-            if self._checksums.setdefault(key, checksum) != checksum:
+            if self._checksums.setdefault((source.uri, use), checksum) != checksum:
                 raise InputError(
                     f"{source.uri}: it gives other tokens here than where the run was started, "
-                    "as another version of a tokenizer would"
+                    "as another version of a tokenizer would. Install the same ones on every node."
                 )
 
     def identity(self, entry: str) -> str:
@@ -48,7 +48,8 @@ class Inventory:
         def write(folder: Path) -> None:
             (folder / "shards.json").write_text(listing)
 
-        cache.cached("listings", identity, write)
+        with suppress(cache.UnwritableError):  # it only improves a message
+            cache.cached("listings", identity, write)
         return identity
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distsess.cache import name_of
 from distsess.control.order import permuted
 from distsess.formats.text_cache import Sequences
 
@@ -43,6 +44,12 @@ class Mixture:
     def counts(self) -> Counter[str]:
         """What was noted as the corpora were tokenised, whatever their fractions."""
         return sum((corpus.sequences.counts for corpus in self._corpora), Counter())
+
+    @property
+    def checksum(self) -> str:
+        """Of all the tokens, whatever the fractions."""
+        shards = (shard for corpus in self._corpora for shard in corpus.sequences.shards)
+        return name_of([shard.summary.checksum for shard in shards])[:16]
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

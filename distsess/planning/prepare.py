@@ -29,7 +29,8 @@ from distsess.planning import checks, resolve
 from distsess.planning.amendment import amend, may_be_mended
 from distsess.planning.attributes import attribute_warnings, attributes_of, noting_own_changes
 from distsess.planning.recipe import (
-    changed_shards,
+    behind_the_hashes,
+    checksums_of,
     differences,
     is_corpus,
     recipe_of,
@@ -122,6 +123,7 @@ def prepare(
         assert plan.config.tracking.every
         Callbacks(callbacks, plan.config.tracking.every).state_dict()  # checks cadences and state
         recipe = recipe_of(plan, task, hooks, initial)
+        recipe |= checksums_of(datasets, plan.config, found.begun)
         job = Job(plan, task, callbacks, statistic, recipe, hooks, datasets=datasets)
         manifest, amendment = _starting_manifest(job, found, amending)
 
@@ -183,7 +185,7 @@ def _starting_manifest(job: Job, found: _Found, amending: bool) -> tuple[Manifes
         raise InputError(
             "".join(f"{line}\n" for line in found.damage)
             + f"{folder.display()} holds a run with another recipe:{listed_changes(changes)}"
-            f"{changed_shards(changes)}\n"
+            f"{behind_the_hashes(changes)}\n"
             "Put these back, pass --amend to go on with them, or pass --fresh to set the old "
             "run aside."
         )

@@ -18,12 +18,14 @@ from distsess.control.plan import Plan
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task
 from distsess.formats.inventory import ReadsShards, shard_changes
+from distsess.formats.text_mixture import Mixture
 from distsess.redaction import HIDDEN, SHORTEST_VARIABLE, is_secret, redact_dotted, redact_tree
 from distsess.store.manifest import Manifest
 from distsess.tasks.registry import BUILT_IN
 
 Recipe = Mapping[str, Any]
 _SPLITS = ("train", "validation", "test")
+_CHECKSUM = "checksum of "
 
 
 def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None) -> dict[str, Any]:
@@ -45,6 +47,22 @@ def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None
     return recipe
 
 
+def checksums_of(
+    datasets: Mapping[str, object], config: Config, begun: Manifest | None
+) -> dict[str, str]:
+    """Of the tokens, which another version of a tokenizer may change though the files stay.
+
+    A run that was begun without them stays so, since only an amendment may change its recipe.
+    """
+    if begun and f"{_CHECKSUM}train" not in begun.recipe:
+        return {}
+    return {
+        _CHECKSUM + split: data.checksum
+        for split in ("train", config.validation.split)
+        if isinstance(data := datasets.get(split), Mixture)
+    }
+
+
 def is_corpus(uri: str, task: Task) -> bool:
     """Whether the task has found it to be some shards, which nothing else may then download."""
     return isinstance(task, ReadsShards) and bool(task.inventory and uri in task.inventory.entries)
@@ -56,8 +74,10 @@ def _content_of(uri: str, task: Task) -> str:
     return f"sha256 {files.digest(uri)}"
 
 
-def changed_shards(changes: Mapping[str, tuple[Any, Any]]) -> str:
+def behind_the_hashes(changes: Mapping[str, tuple[Any, Any]]) -> str:
     """Lines that name what a recipe, whose size is fixed, holds only as a hash."""
+    if any(key.startswith(_CHECKSUM) for key in changes):
+        return "\n  The same files give other tokens, as another version of a tokenizer would."
     lines = ""
     for key, pair in changes.items():
         old, new = (re.findall(r"[\d,]+ shards, sha256 \w+", json.dumps(side)) for side in pair)
@@ -104,12 +124,14 @@ def differences(recipe: Recipe, stored: Manifest) -> dict[str, tuple[Any, Any]]:
     old, new, state = without_secrets(stored).recipe, redact_dotted(recipe), stored.state
     # A wrong validation.metric shows only at the first reading, and must be mendable then.
     unvalidated = not (state.candidate or (state.window and state.window.readings))
-    return {
+    changes = {
         key: (old.get(key), new.get(key))
         for key in sorted(old.keys() | new.keys())
         if not alike(old.get(key), new.get(key), key.split("."))
         and not (unvalidated and key.startswith("validation."))
     }
+    causes = {key: pair for key, pair in changes.items() if not key.startswith(_CHECKSUM)}
+    return causes or changes
 
 
 def without_secrets(stored: Manifest) -> Manifest:

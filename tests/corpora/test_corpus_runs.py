@@ -11,7 +11,7 @@ import pytest
 
 import distsess as ds
 from distsess.cli.app import app
-from distsess.files import bucket_of
+from distsess.formats.vocabulary import Vocabulary
 from distsess.store.record import read_run
 from tests.support.corpora import (
     Numbers,
@@ -61,6 +61,30 @@ def test_a_folder_that_holds_the_validation_file_earns_a_warning(log, caplog):
         Numbers(log, train=corpus, validation=paths[1]).take_inventory()
     [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert warning.endswith("data takes in what is also held out as data/part-1.txt: part-1.txt")
+
+
+def test_a_shard_that_is_read_twice_earns_a_warning(log, caplog):
+    write_numbers(Path("data"))
+    Path("data/0001.txt.gz").write_bytes(gzip.compress(Path("data/0001.txt").read_bytes()))
+    for corpus in ("data", ["data/*.txt", "data/*2.txt"], ["data/0000.txt"] * 2, "data/*.txt"):
+        Numbers(log, train=corpus).dataset("train")
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [warning.partition("each is read: ")[2] for warning in warnings] == [
+        "0001.txt = 0001.txt.gz",
+        "0002.txt = 0002.txt",
+    ]
+
+
+def test_a_resume_with_other_tokens_from_the_same_files_is_refused(monkeypatch):
+    write_shards(Path("data"), count=1)
+    train("run", "data", updates=1)
+    encode = Vocabulary.encode
+    with monkeypatch.context() as patch:
+        patch.setattr("distsess.tasks.language_model.text_task.__version__", "next")
+        patch.setattr(Vocabulary, "encode", lambda *given: encode(*given)[::-1])
+        with pytest.raises(ds.InputError, match=r"checksum of train: .*\n  The same files give"):
+            train("run", "data")
+    assert train("run", "data").spent.updates == 2
 
 
 @pytest.mark.slow
@@ -127,13 +151,35 @@ def test_causal_lm_reads_every_format_alike(in_parallel):
         read(["bad.pq", write(Path("d.txt"), LINES[:1])])
 
 
+@pytest.mark.slow
+def test_chats_are_packed_alike_from_any_format_and_keyed_by_library(in_parallel, monkeypatch):
+    from distsess.tasks.causal_lm import CausalLM
+    from tests.support.chat import chat, ragged_chats, save_chat_model, write_rows
+
+    model = save_chat_model("model")
+    for n, rows in enumerate([ragged_chats(6), [{"messages": chat("no answer")}], ragged_chats(4)]):
+        Path(f"hive/part={n}").mkdir(parents=True)
+        pq.write_table(pa.Table.from_pylist(rows), f"hive/part={n}/a.parquet")
+        write_rows(Path(f"{n}.jsonl"), rows)
+
+    def read(train):
+        task = CausalLM(model=model, train=train, pack=True, sequence_length=200)
+        task.prepare()
+        dataset = task.dataset("train")
+        return samples(dataset), dataset.counts, task.cache_key(train)
+
+    _, counts, key = found = read("hive")
+    assert read("*.jsonl") == found and (counts["chats"], counts["no_answer"]) == (11, 1)
+    monkeypatch.setattr("tokenizers.__version__", "next")
+    assert read("hive")[2] != key
+
+
 @pytest.mark.cluster
 def test_shards_on_s3_are_downloaded_only_to_be_read(server, proxy, log, cache, in_parallel):
-    bucket = bucket_of(server.uri("bucket"))
-
     def upload(folder, prefix):
         for path in Path(folder).iterdir():
-            bucket.upload(path, f"{prefix}/{path.name}")
+            with server.files.open_output_stream(f"bucket/{prefix}/{path.name}") as stream:
+                stream.write(path.read_bytes())
 
     def downloads():
         keys = sorted(request.key for request in proxy.log if request.kind == "GetObject")
@@ -146,6 +192,7 @@ def test_shards_on_s3_are_downloaded_only_to_be_read(server, proxy, log, cache, 
         Path("numbers", name).touch()
     upload("numbers", "corpora/n")
     upload("numbers", "corpora/n-other")
+    server.files.open_output_stream("bucket/corpora/n/sub_$folder$").close()
     assert samples(Numbers(log, train=proxy.uri("bucket/corpora/n")).dataset("train")) == expected
     assert len(downloads()) == 4 and not list(cache.glob("downloads/**/*.txt"))
     for entry, count in {"n/": 12, "*n/000%3F.txt": 9, "n/0001.txt": 3}.items():

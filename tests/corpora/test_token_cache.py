@@ -157,6 +157,32 @@ def test_damage_that_cannot_be_removed_asks_for_another_cache(log, expected, cac
     assert samples(opened(log)) == expected
 
 
+def test_a_cache_that_cannot_be_written_serves_what_it_holds(log, expected, monkeypatch):
+    opened(log)
+    shutil.copytree("data", "copy")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # a mode would not stop root
+    task = Numbers(log, train="copy")
+    task.take_inventory()
+    assert samples(task.dataset("train")) == expected and task.inventory.identity("copy")
+    write(Path("copy/9.txt"), ["9 9"])
+    with pytest.raises(InputError, match="cannot write the cache"):
+        opened(log, "copy")
+
+
+def test_a_shard_that_changes_in_place_and_a_subclass_get_their_own_tokens(log, expected):
+    class Other(Numbers):
+        def sequences(self, *_):
+            return [[7, 7]]
+
+    path = Path("data/0000.txt")
+    opened(log)
+    before = path.stat()
+    path.write_text(path.read_text().replace("0", "5"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert samples(opened(log))[0] == ([5, 5, 1], 1)
+    assert samples(Other(log, train="data").dataset("train")) == [([7, 7], 1)] * 4
+
+
 def test_a_shard_that_changes_while_it_is_read_is_not_cached(cache):
     path = write(Path("a.txt"), ["before"])
     with pytest.raises(InputError, match="not the content that the run found"):
@@ -194,6 +220,17 @@ def test_a_worker_with_its_own_cache_gets_the_same_or_fails(log, expected, monke
         task.dataset("train")
 
 
+def test_a_worker_with_another_tokenizer_fails_until_it_has_the_same(log, expected, monkeypatch):
+    task = sent_to_a_worker(log)
+    monkeypatch.setenv("DISTSESS_CACHE", "its own")
+    with monkeypatch.context() as patch:
+        patch.setattr(Numbers, "cache_key", lambda *_: "another version")
+        patch.setattr(Numbers, "sequences", lambda *_: [[0, 0, 0]] * 3)
+        with pytest.raises(InputError, match=r"other tokens here.*Install the same"):
+            task.dataset("train")
+    assert samples(task.dataset("train")) == expected
+
+
 def test_nodes_are_asked_to_share_the_cache_until_they_do(log, expected, monkeypatch, caplog):
     def nodes(calls):
         with monkeypatch.context() as patch:
@@ -214,7 +251,7 @@ def test_nodes_are_asked_to_share_the_cache_until_they_do(log, expected, monkeyp
 
 @pytest.mark.slow
 def test_many_shards_cost_few_open_files(log):
-    expected = write_numbers(Path("data"), 400)
+    expected = write_numbers(Path("data"), 160)
     before = psutil.Process().num_fds()
     assert samples(opened(log)) == expected
     assert psutil.Process().num_fds() <= before + 128

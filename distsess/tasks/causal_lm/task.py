@@ -110,7 +110,9 @@ class CausalLM(TextTask):
 
     def cache_key(self, path: str) -> Any:
         options, model = self.options, self._description.folder.name
-        return [model, self._is_format_1, options.field, self._encoder.window, options.pack]
+        libraries = [installed(name).__version__ for name in ("transformers", "tokenizers")]
+        rules = [self._is_format_1, options.field, self._encoder.window, options.pack]
+        return [model, *libraries, *rules]
 
     def explain_data(self, datasets: Mapping[str, Any]) -> dict[str, Any]:
         facts: dict[str, Any] = {}

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
 
+from distsess import __version__
 from distsess.config.sections import NonNegative, Positive, Section
 from distsess.control.sums import Sum
 from distsess.engine.task import Task
@@ -145,18 +146,20 @@ class TextTask(Task):
 
     def _open(self, entries: list[str], use: Use, inventory: Inventory) -> list[Sequences]:
         """Those of one split, whose shards are tokenised side by side."""
+        shared = [__version__, type(self).__qualname__, self.options.encoding, use]
         conversions = [
             tokenising(
                 shard,
-                [self.cache_key(shard.uri), self.options.encoding, extension(shard.uri), use],
+                [self.cache_key(shard.uri), extension(shard.uri), *shared],
                 partial(self.sequences, shard.uri, use),
             )
             for entry in entries
             for shard in inventory.shards(entry)
         ]
         tokenised = tokenise(conversions, "Tokenising")
-        inventory.check_tokens(tokenised)
+        inventory.check_tokens(tokenised, use)
         _question_empty(entries, tokenised)
+        _question_copies(entries, tokenised)
         rest = iter(tokenised)
         return [Sequences(list(islice(rest, len(inventory.shards(entry))))) for entry in entries]
 
@@ -177,6 +180,23 @@ def _question_empty(entries: list[str], tokenised: list[Tokenised]) -> None:
     if empty:
         names = some_of([shard.name for shard in empty])
         logger.info("%s: no text to predict in %s: %s", some_of(entries), count_of(empty), names)
+
+
+def _question_copies(entries: list[str], tokenised: list[Tokenised]) -> None:
+    """Such as a file beside its compressed self, a link, or two globs that overlap."""
+    alike = defaultdict(list)
+    for each in tokenised:
+        if (summary := each.summary).sequences:
+            alike[summary.tokens, summary.checksum].append(each.conversion.shard)
+    named = set(entries)  # a plain name is meant
+    copies = [
+        " = ".join(shard.name for shard in shards[:2])
+        for shards in alike.values()
+        if len(shards) > 1 and not all(shard.uri in named for shard in shards)
+    ]
+    if copies:
+        text = "%s: these shards hold the same text, and each is read: %s"
+        logger.warning(text, some_of(entries), some_of(copies))
 
 
 def _question_overlap(entry: str, shards: list[Shard], trained: dict[str, list[Shard]]) -> None:
