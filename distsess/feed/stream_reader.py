@@ -22,6 +22,10 @@ from distsess.feed.stream import Stream
 logger = logging.getLogger("distsess")
 
 UNREPEATABLE = "does not repeat itself"
+SEED_IT = (
+    "Seed any generator of your own and any shuffle(), make any stream inside it anew in each call "
+    "of dataset(), and keep the data as they are."
+)
 _SECONDS_BETWEEN_SIGNS = 0.5
 _COSTLY_SECONDS, _PAUSE = 0.02, 50
 """A bookmark that takes longer is followed by so many times that without one."""
@@ -249,8 +253,7 @@ class StreamReader:
         remedy = (
             "Have its state_dict hold all that decides the next samples, or remove that method."
             if reading.resumed_from
-            else "Seed any generator of your own and any shuffle(), make any stream inside it anew "
-            "in each call of dataset(), and keep the data as they are."
+            else SEED_IT
         )
         raise InputError(
             f"{self._stream.name} {UNREPEATABLE}: the first {reading.position:,} samples of epoch "

@@ -1,18 +1,23 @@
 """What the configuration alone cannot show: faults in the task, and in the sizes of its data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from distsess.config.durations import Duration
 from distsess.config.keys import Config
 from distsess.control.criterion import check_pairs
+from distsess.control.order import STREAM_HEAD
 from distsess.control.plan import Plan
 from distsess.control.timeline import Progress
+from distsess.engine.datasets import Data, for_a_trial
 from distsess.engine.hook import Hook
 from distsess.engine.optimizers import build_optimizer, check_sharded, optimizer_config
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.feed.fingerprint import fingerprint
+from distsess.feed.stream import Stream
+from distsess.feed.stream_reader import SEED_IT, UNREPEATABLE
 
 NO_LENGTH = "needs the length of the training data, which a stream does not tell"
 
@@ -86,3 +91,15 @@ def check_stream(plan: Plan) -> None:
             raise InputError(
                 f"optimizer.schedule.{key}: {span} {NO_LENGTH}. Set it in updates or samples."
             )
+
+
+def try_streams(plan: Plan, datasets: Mapping[str, Data]) -> None:
+    """Those for evaluation, which would otherwise first be read after hours of training."""
+    for split, data in datasets.items():
+        if isinstance(data, Stream) and split != "train":
+            count = min(STREAM_HEAD, plan.evaluation(split).samples)
+            first, again = (fingerprint(for_a_trial(data, count, plan.seed)) for _ in range(2))
+            if first != again:
+                raise InputError(
+                    f"{data.name} {UNREPEATABLE}: it begins otherwise each time. {SEED_IT}"
+                )

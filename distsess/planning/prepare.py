@@ -170,6 +170,8 @@ def _plan(task: Task, config: Config, found: _Found) -> tuple[Plan, Mapping[str,
     plan = resolve.with_choices(plan, found.begun.config if found.begun else {})
     check_optimizer(plan.config.optimizer)
     checks.check_sharding(plan.config, task)
+    if not found.begun:
+        checks.try_streams(plan, datasets)
     return plan, datasets
 
 

@@ -62,8 +62,13 @@ def cycle(n):
         lambda n: deque([n]),
         lambda n: array.array("i", [n]),
         lambda n: io.BytesIO(bytes([n])),
-        lambda n: pytest.importorskip("pyarrow").table({"a": [n]}),
-        lambda n: pytest.importorskip("pandas").Series({"a": "x", "b": n}),
+        pytest.param(
+            lambda n: pytest.importorskip("pyarrow").table({"a": [n]}), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            lambda n: pytest.importorskip("pandas").Series({"a": "x", "b": n}),
+            marks=pytest.mark.slow,
+        ),
         Decimal,
         range,
         Bare,

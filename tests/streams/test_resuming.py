@@ -114,9 +114,10 @@ def test_an_unseeded_stream_is_caught_before_the_first_update(tmp_path):
     assert train(tmp_path, Streamed(streams.Drawing), **ONCE).state == "finished"
 
 
-def test_an_unseeded_validation_stream_is_caught_at_its_second_reading(tmp_path):
-    with pytest.raises(ds.InputError, match="validation split does not repeat itself"):
-        train(tmp_path, Streamed(others=Unseeded))
+def test_an_unseeded_validation_stream_is_caught_before_anything_is_written(tmp_path):
+    with pytest.raises(ds.InputError, match=r"validation split does not repeat itself.*Seed any"):
+        train(tmp_path / "run", Streamed(others=Unseeded))
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("has_state", [False, True])

@@ -72,6 +72,7 @@ def test_it_makes_the_decisions_and_events_of_indexed_data_in_that_order(tmp_pat
     assert run("stream", stream) == run("list", Toy(21, 6))
 
 
+@pytest.mark.slow
 def test_each_epoch_has_its_own_length_whatever_len_and_shuffle_say(tmp_path):
     class Boasting(streams.Shrinking):
         def __len__(self):
@@ -92,6 +93,7 @@ def test_each_epoch_has_its_own_length_whatever_len_and_shuffle_say(tmp_path):
     assert train(tmp_path, task, **lightly(stop={"max_epochs": 3})).state == "finished"
 
 
+@pytest.mark.slow
 def test_endless_streams_are_not_counted_and_the_notes_say_how_to_bound_them(tmp_path, capfd):
     task = Streamed(Endless, others=Endless)
 
@@ -232,14 +234,16 @@ def test_what_needs_a_length_says_what_to_set(tmp_path, refused, message, mended
     assert train(tmp_path, task, **streams.merged(short, mended)).state == "finished"
 
 
-@pytest.mark.parametrize("split", ["train", "validation"])
+@pytest.mark.parametrize("split", ["train", "validation", "test"])
 def test_an_empty_stream_is_refused(tmp_path, split):
     class Empty(Streamed):
         def dataset(self, name):
             return iter(()) if name == split else super().dataset(name)
 
+    events = []
     with pytest.raises(ds.InputError, match=f"the {split} split has no samples"):
-        train(tmp_path, Empty(samples=3), **lightly())
+        train(tmp_path, Empty(samples=3), [events.append], **lightly())
+    assert not any(isinstance(event, ds.Trained) for event in events)
 
 
 def test_a_stream_that_writes_over_its_samples_is_refused(tmp_path):
