@@ -119,7 +119,10 @@ def prepare(
         initial = _fit_assets(task, config, found.begun, found.assets)
         defaults = task.defaults()
         plan, datasets = _plan(task, resolve.with_task_defaults(config, defaults, task.seed), found)
-        plan = resolve.with_one_epoch(plan, config, task._one_epoch_defaults(datasets["train"]))
+        brief = task._one_epoch_defaults(datasets["train"])
+        plan = resolve.with_one_epoch(
+            plan, config, brief, found.begun.config if found.begun else {}
+        )
         assert plan.config.tracking.every
         Callbacks(callbacks, plan.config.tracking.every).state_dict()  # checks cadences and state
         recipe = recipe_of(plan, task, hooks, initial)

@@ -8,6 +8,7 @@ import math
 import os
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,17 +89,21 @@ def with_choices(plan: Plan, recorded: Mapping[str, Any]) -> Plan:
     return plan
 
 
-def with_one_epoch(plan: Plan, given: Config, defaults: Mapping[str, Any]) -> Plan:
-    """Takes `defaults` where the user gave nothing, if a budget ends the run in its first epoch."""
-    if not defaults or not (ends := budget_ends(plan.config.stop, State()).values()):
-        return plan
-    if plan.training.until(Progress(), *ends).epoch > 1:
-        return plan
-    config = plan.config
-    for key in flattened(defaults).keys() - flattened(given.given()).keys():
-        section, name = key.split(".")
-        config = config.updated({section: {name: defaults[section][name]}})
-    return Plan(config, plan.samples)
+def with_one_epoch(
+    plan: Plan, given: Config, defaults: Mapping[str, Any], recorded: Mapping[str, Any]
+) -> Plan:
+    """Takes `defaults` where the user gave nothing, if the first budget ends in the first epoch."""
+    config, ours, earlier = plan.config, flattened(defaults), flattened(recorded)
+    for key in ours.keys() - flattened(given.given()).keys():
+        if earlier[key] == ours[key] if earlier else _ends_in_first_epoch(plan):
+            section, name = key.split(".")
+            config = config.updated({section: {name: ours[key]}})
+    return replace(plan, config=config) if ours else plan
+
+
+def _ends_in_first_epoch(plan: Plan) -> bool:
+    ends = budget_ends(plan.config.stop, State()).values()
+    return bool(ends) and plan.training.until(Progress(), *ends).epoch == 1
 
 
 def _goal(plan: Plan) -> str | None:

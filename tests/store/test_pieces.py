@@ -20,6 +20,7 @@ from distsess.store.journal import Journal, stored
 from distsess.store.manifest import DamageError, StoredSnapshot
 from distsess.store.pieces import write_pieces
 from distsess.store.reader import Reader
+from distsess.store.sharing import cut_otherwise
 from distsess.store.snapshot import Snapshot
 from tests.store.test_damage import flip, remove
 from tests.support.toy import Toy, essence, settings, train
@@ -219,3 +220,15 @@ def test_a_file_that_is_mostly_outdated_is_let_go(tmp_path):
     second = write(folder, "second", {"model/small": small, "model/large": moved}, [first])
     assert not first.files.keys() & second.files.keys()
     assert np.array_equal(read(folder, second)["model/small"].data, small.data)
+
+
+def test_a_frozen_tensor_outlives_a_resize_only_where_its_rows_are_unchanged(tmp_path):
+    folder, whole = Folder(str(tmp_path)), np.arange(40_000.0).reshape(100, 400)
+    earlier = [write(folder, "first", {"model/base": Array(whole, "float64", frozen=True)})]
+
+    def found(rows):
+        shard = Array(rows, "float64", (50, 100), frozen=True)
+        return cut_otherwise(folder, {"model/base": shard}, earlier)
+
+    assert [piece.shape for piece in found(whole[50:])["model/base"]] == [(100, 400)]
+    assert found(whole[50:] + (whole[50:] == 39_999)) == {}

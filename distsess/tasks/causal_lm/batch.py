@@ -56,8 +56,9 @@ def lay_out(
     rows = rows or [[np.zeros(2, np.int64) | GIVEN]]  # a model needs something to read
     pieces = [piece for row in rows for piece in row]
     read = [piece if reads_last else piece[:-1] for piece in pieces]
-    following = np.concatenate([np.append(p[1:], [GIVEN][:reads_last]) for p in pieces]).astype(int)
-    row_lengths = np.array([sum(len(piece) - 1 + reads_last for piece in row) for row in rows])
+    ends = np.full(int(reads_last), GIVEN, np.int64)  # nothing follows a piece's last token
+    following = np.concatenate([np.concatenate([piece[1:], ends]) for piece in pieces])
+    row_lengths = np.array([sum(len(piece) - 1 + len(ends) for piece in row) for row in rows])
     real = np.arange(row_lengths.max()) < row_lengths[:, None]
     inputs = np.zeros(real.shape, np.int64)
     inputs[real] = np.concatenate(read) & ID

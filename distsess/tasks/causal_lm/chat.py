@@ -38,6 +38,8 @@ class Written(NamedTuple):
     text: str
     answers: list[Span]
     """Each ends with its end token."""
+    is_bare: bool = False
+    """No template has written it, so it lacks the tokenizer's start token."""
 
 
 class Template:
@@ -59,7 +61,7 @@ class Template:
         """Tries it on a chat whose answers are known."""
         if not getattr(self._tokenizer, "is_fast", False):
             raise TemplateError("its tokenizer does not tell where each token stands in a text")
-        text, spans = self.write(_TRIAL)
+        text, spans, _ = self.write(_TRIAL)
         found = [re.findall(r"\w+ (?:question|reply)", text[start:end]) for start, end in spans]
         if found != [[_TRIAL.messages[turn]["content"]] for turn in _TRIAL.answers]:
             raise TemplateError("it does not write the answers apart from the questions")
@@ -81,27 +83,34 @@ class Template:
         return re.compile(f"(?:{self._control}){{1,{len(self.ending)}}}")
 
     def _span(self, chat: Chat, turn: int, text: str) -> Span:
-        start, end = self._end_of_prompt(chat, turn, text), None
-        calls = chat.messages[turn].get("tool_calls")
+        calls, around = chat.messages[turn].get("tool_calls"), None
         try:
-            before, after = _around(self._closed(_with_stand_in(chat, turn)))
+            around = _around(self._closed(_with_stand_in(chat, turn)))
         except TemplateError:
             if not calls:  # the tool's result may need its call
                 raise
-        else:
-            same = len(commonprefix([before, text]))  # noqa: RUF071  # these are no paths
-            if start is None and self.ending[-1] not in before[same:]:
-                start = same
-            if (closing := self._closing.match(after)) and text.endswith(after[closing.end() :]):
-                end = len(text) - len(after) + closing.end()
-        if end is None:
-            so_far = self._rendered(chat.up_to(turn + 1)).rstrip()
-            end = len(so_far) if text.startswith(so_far) else None
-        if start is None or end is None or not start < end <= self._result_after(chat, turn, end):
+        start = self._end_of_prompt(chat, turn, text) or (around and self._start(text, around[0]))
+        end = (around and self._end(text, around[1])) or self._end_of_turn(chat, turn, text)
+        if not (start and end and start < end <= self._result_after(chat, turn, end)):
             raise TemplateError(f"it does not show where message {turn + 1} begins and ends")
         if calls and not all(name in text[start:end] for name in _names_in(calls)):
             raise TemplateError(f"it leaves out the tool calls of message {turn + 1}")
         return start, end
+
+    def _start(self, text: str, before: str) -> int | None:
+        """Where `text` parts from what stood before the stand-in, unless that is a turn earlier."""
+        same = len(commonprefix([before, text]))  # noqa: RUF071  # these are no paths
+        return None if self.ending[-1] in before[same:] else same
+
+    def _end(self, text: str, after: str) -> int | None:
+        """Counted from the back, if `text` ends as it did after the stand-in's end token."""
+        if (closing := self._closing.match(after)) and text.endswith(after[closing.end() :]):
+            return len(text) - len(after) + closing.end()
+        return None
+
+    def _end_of_turn(self, chat: Chat, turn: int, text: str) -> int | None:
+        so_far = self._rendered(chat.up_to(turn + 1)).rstrip()
+        return len(so_far) if text.startswith(so_far) else None
 
     def _end_of_prompt(self, chat: Chat, turn: int, text: str) -> int | None:
         """Where the model would begin to write this answer, if `text` agrees with its prompt."""

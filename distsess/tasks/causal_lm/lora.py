@@ -25,8 +25,8 @@ class Lora(Section):
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
     """On the adapter's input."""
     targets: _Name | Annotated[list[_Name], Field(min_length=1)] = "all-linear"
-    """`all-linear` is every linear layer but the output. Or a list of the ends of their names, such
-    as `[q_proj, v_proj]`, or a regular expression for the whole name."""
+    """`all-linear` is every linear layer but the output, with any router and experts. Or a list of
+    the ends of their names, such as `[q_proj, v_proj]`, or a regular expression."""
 
     @model_validator(mode="after")
     def _has_an_alpha(self) -> Self:
@@ -34,8 +34,8 @@ class Lora(Section):
         return self
 
 
-def with_adapter(model: Any, lora: Lora, name: str, training: bool) -> Any:
-    """Freezes `model`, whose name on the hub or folder the exported adapter is to give."""
+def with_adapter(model: Any, lora: Lora, base: Mapping[str, Any], training: bool) -> Any:
+    """Freezes `model`. `base` has the name and the revision that an exported adapter gives."""
     peft = installed("peft")
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -44,16 +44,20 @@ def with_adapter(model: Any, lora: Lora, name: str, training: bool) -> Any:
         lora_dropout=lora.dropout,
         target_modules=lora.targets,
     )
-    layers = [layer for layer, _ in model.named_modules()]
-    for target in lora.targets if isinstance(lora.targets, list) else ():
-        if not any(f".{layer}".endswith(f".{target}") for layer in layers):  # peft passes it over
-            raise _refusal(model, f"no layer's name ends in {target!r}")
-    model.name_or_path = name
+    _check_targets(model, lora)
+    model.name_or_path = base["name"]
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft mends it itself
-            adapted = peft.get_peft_model(model, config).train(model.training)
+            adapted = peft.get_peft_model(model, config, revision=base["revision"]).train(
+                model.training
+            )
     except (ValueError, re.error) as error:
+        if "lora_dropout" in str(error):
+            raise InputError(
+                "task.lora.dropout: peft has none for the experts of a mixture. Set it to 0, or "
+                "name only other layers in task.lora.targets."
+            ) from None
         raise _refusal(model, one_line(error).removeprefix("ValueError: ")[:200]) from None
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     if ends[0].weight is ends[1].weight and any(hasattr(end, "base_layer") for end in ends):
@@ -66,6 +70,15 @@ def with_adapter(model: Any, lora: Lora, name: str, training: bool) -> Any:
 
         add_in_place(adapted)
     return adapted
+
+
+def _check_targets(model: Any, lora: Lora) -> None:
+    """peft passes a misspelt name over. It has names of its own for experts that are one tensor."""
+    if isinstance(lora.targets, list) and all(weight.ndim < 3 for weight in model.parameters()):
+        layers = [f".{name}" for name, _ in model.named_modules()]
+        for target in lora.targets:
+            if not any(layer.endswith(f".{target}") for layer in layers):
+                raise _refusal(model, f"no layer's name ends in {target!r}")
 
 
 def _refusal(model: Any, cause: str) -> InputError:

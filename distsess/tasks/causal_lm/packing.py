@@ -16,6 +16,8 @@ from distsess.tasks.causal_lm.loss import Forward
 _ROWS_AT_ONCE = 2000
 """Enough choice to fill rows well, in memory that does not grow with the file."""
 _TRIAL_LENGTHS = (6, 9)
+_COUNTED_FROM_THE_ROWS_START = ("attention_chunk_size", "floor_scale")
+"""Lengths at which a model changes its ways, and which so short a trial does not reach."""
 
 
 def packed(
@@ -67,8 +69,8 @@ def check_keeps_apart(model: Any, window: int) -> None:
         fault = _fault_in_packing(model.eval(), config.vocab_size)
     except Exception as error:
         fault = f"cannot read a packed row ({one_line(error)})"
-    if (getattr(config, "attention_chunk_size", None) or window) < window:
-        fault = "attends in chunks that are counted from the row's start"
+    if any((getattr(config, key, None) or window) < window for key in _COUNTED_FROM_THE_ROWS_START):
+        fault = "attends in stretches that are counted from the row's start"
     if fault:
         raise InputError(f"task.pack: a {config.model_type} model {fault}. Set task.pack: false.")
 

@@ -1,5 +1,6 @@
 """Hugging Face models, and the small files that let a run rebuild one with no hub or folder."""
 
+import hashlib
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -55,10 +56,41 @@ def describe(name: str) -> dict[str, str]:
         return {file.name: file.read_bytes().decode(_BYTES) for file in saved}
 
 
+def identify(name: str) -> dict[str, str | None]:
+    """Where a model's weights are, and their revision on the hub or their digest in a folder."""
+    with _loading(name) as source:
+        if Path(source).exists():
+            return {"name": source, "revision": None, "digest": _digest_of_weights(source)}
+        snapshot = Path(library().utils.cached_file(source, "config.json")).parent
+        return {"name": source, "revision": snapshot.name, "digest": None}
+
+
+def has_changed(identity: Mapping[str, Any]) -> bool:
+    """A folder that is gone may only have moved."""
+    is_there = identity["digest"] and Path(identity["name"]).exists()
+    return bool(is_there and _digest_of_weights(identity["name"]) != identity["digest"])
+
+
+def _digest_of_weights(folder: str) -> str:
+    paths = sorted([*Path(folder).glob("*.safetensors"), *Path(folder).glob("pytorch_model*.bin")])
+    return hashlib.sha256("".join(files.digest(str(path)) for path in paths).encode()).hexdigest()
+
+
 def load_pretrained(name: str) -> Any:
     with _loading(name) as source:
         kind = library().AutoModelForCausalLM
         return kind.from_pretrained(source, dtype=torch.float32, trust_remote_code=False).train()
+
+
+def stop_also_at(token: int | None, folder: Path) -> None:
+    """A base model's own end of text is seldom what its chat template ends an answer with."""
+    if token is not None and (folder / "generation_config.json").exists():
+        config = library().GenerationConfig.from_pretrained(folder)
+        ends = config.eos_token_id
+        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+        if token not in ends:
+            config.eos_token_id = [*ends, token]
+            config.save_pretrained(folder)
 
 
 @contextmanager

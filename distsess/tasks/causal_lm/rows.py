@@ -10,6 +10,7 @@ from distsess.formats.memory import check_room
 from distsess.formats.text import Row, composed
 
 CHAT_COLUMNS = ("messages", "prompt", "completion", "tools", "chat_template_kwargs")
+_NAMES_OF_THE_ASSISTANT = ("assistant", "ai", "bot", "gpt", "model")
 _TOKENIZER_COST = 300
 """The bytes that a Hugging Face tokenizer may take for each of UTF-8. It aborts without them."""
 
@@ -27,21 +28,28 @@ class Chat(NamedTuple):
 
     @property
     def answers(self) -> list[int]:
-        turns = range(self.given, len(self.messages))
-        return [turn for turn in turns if self.messages[turn]["role"] == "assistant"]
+        """Those that are trained on. A `weight` of 0 is how OpenAI's format leaves one out."""
+        return [
+            turn
+            for turn, message in enumerate(self.messages)
+            if turn >= self.given and message["role"] == "assistant" and message.get("weight", 1)
+        ]
 
     def up_to(self, turn: int) -> "Chat":
         return self._replace(messages=self.messages[:turn])
 
 
+def holds_chat(row: Row) -> bool:
+    record = row.value if isinstance(row.value, dict) else {}
+    return any(record.get(key) is not None for key in ("messages", "prompt", "completion"))
+
+
 def content_of(row: Row, field: str) -> str | Chat:
     """A null counts as absent, since that is how a table holds rows of several kinds."""
     place, record = row
-    if isinstance(record, str) or record.get(field) is not None:
+    if isinstance(record, str) or record.get(field) is not None or not holds_chat(row):
         return text_in(row, field)
     present = {key: record[key] for key in CHAT_COLUMNS if record.get(key) is not None}
-    if not present.keys() & {"messages", "prompt", "completion"}:
-        return text_in(row, field)
     try:
         present = _cleaned(present, place)
     except RecursionError:
@@ -65,7 +73,7 @@ def text_in(row: Row, field: str) -> str:
 def _chat_in(record: dict[str, Any], place: str) -> Chat:
     variables = _decoded(record, "chat_template_kwargs", dict, place)
     if tools := _decoded(record, "tools", list, place):
-        variables = variables | {"tools": tools}
+        variables = variables | {"tools": [_parsed(tool, place) for tool in tools]}
     if "messages" in record:  # published sets often repeat the first turn under `prompt`
         return Chat(_messages(record, "messages", place), 0, variables)
     for key, other in (("prompt", "completion"), ("completion", "prompt")):
@@ -82,32 +90,51 @@ def _chat_in(record: dict[str, Any], place: str) -> Chat:
 
 
 def _messages(record: dict[str, Any], key: str, place: str) -> list[Message]:
-    messages = []
-    for number, given in enumerate(_decoded(record, key, list, place), 1):
-        fields = given.items() if isinstance(given, dict) else ()
-        message = {name: value for name, value in fields if value is not None}
-        content = message.get("content", "" if message.get("tool_calls") else None)
-        if isinstance(content, list) and all(map(_is_text_part, content)):
-            content = "".join(part["text"] for part in content)
-        if not (isinstance(message.get("role"), str) and isinstance(content, str)):
-            raise InputError(
-                f"{place}: entry {number} of {key!r} must have a 'role' and a 'content', both "
-                f"text (got {repr(given)[:80]})"
-            )
-        messages.append(message | {"content": content})
-    return messages
+    entries = enumerate(_decoded(record, key, list, place), 1)
+    return [_message(entry, f"{place}: entry {number} of {key!r}") for number, entry in entries]
+
+
+def _message(entry: Any, place: str) -> Message:
+    fields = given.items() if isinstance(given := _parsed(entry, place), dict) else ()
+    message = {name: value for name, value in fields if value is not None}
+    role, calls = message.get("role"), _parsed(message.get("tool_calls"), place)
+    content = message.get("content", "" if calls else None)
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "".join(part["text"] for part in content)
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise InputError(
+            f"{place} must have a 'role' and a 'content', both text (got {repr(given)[:80]})"
+        )
+    if role != "assistant" and role.strip().lower() in _NAMES_OF_THE_ASSISTANT:
+        raise InputError(f"{place} has the role {role!r}; an answer's must be 'assistant'")
+    if message.get("weight", 1) not in (0, 1):
+        raise InputError(f"{place} may have a 'weight' of 0 or 1 (got {message['weight']!r:.80})")
+    if isinstance(calls, list):
+        message["tool_calls"] = [_call(_parsed(call, place), place) for call in calls]
+    return message | {"content": content}
+
+
+def _call(call: Any, place: str) -> Any:
+    """OpenAI's format has the arguments as JSON text, which a template would quote again."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and "arguments" in function):
+        return call
+    return call | {"function": function | {"arguments": _parsed(function["arguments"], place)}}
 
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
+def _parsed(value: Any, place: str) -> Any:
+    """Tables often hold a value as JSON text, since its fields vary from row to row."""
+    with suppress(json.JSONDecodeError, RecursionError):
+        return _cleaned(json.loads(value), place) if isinstance(value, str) else value
+    return value
+
+
 def _decoded(record: dict[str, Any], key: str, kind: type, place: str) -> Any:
-    """Tables often hold such a value as JSON text, since its fields vary from row to row."""
-    value = record.get(key)
-    if isinstance(value, str):
-        with suppress(json.JSONDecodeError, RecursionError):
-            value = _cleaned(json.loads(value), place)
+    value = _parsed(record.get(key), place)
     if value is not None and not isinstance(value, kind):
         expected = "a list" if kind is list else "an object"
         raise InputError(f"{place}: expected {expected} under {key!r} (got {repr(value)[:80]})")

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -15,7 +16,7 @@ from distsess.formats.text import Row, composed
 from distsess.tasks.causal_lm.batch import GIVEN, ID, documents_of
 from distsess.tasks.causal_lm.chat import Template, TemplateError, Written
 from distsess.tasks.causal_lm.pretrained import Description
-from distsess.tasks.causal_lm.rows import Chat, content_of
+from distsess.tasks.causal_lm.rows import CHAT_COLUMNS, Chat, content_of, holds_chat
 from distsess.tasks.language_model.text_task import Use, in_batches
 
 Ids = TypeVar("Ids", list[int], np.ndarray)
@@ -53,13 +54,20 @@ class Encoder:
         """What the model is given to answer `text`, and the tokens that end an answer."""
         tokenizer = self._tokenizer
         if not tokenizer.chat_template:
-            return self.prefix(text), [tokenizer.eos_token_id]
+            # A space at the end belongs to the answer's first token, as it did in training.
+            return self.prefix(text.rstrip(" ")), [tokenizer.eos_token_id]
         try:
             written = self.template.prompt(Chat([{"role": "user", "content": composed(text)}]))
         except TemplateError as error:
             raise InputError(f"--prompt: the chat template cannot be used: {error}") from None
-        ends = [tokenizer.convert_tokens_to_ids(self.template.ending[-1]), tokenizer.eos_token_id]
-        return self._ids([written])["input_ids"][0], ends
+        return self._ids([written])["input_ids"][0], [self.end_of_answers, tokenizer.eos_token_id]
+
+    @property
+    def end_of_answers(self) -> Any:
+        """The template's end token, or None if there is no template that can be used."""
+        with suppress(TemplateError):
+            return self._tokenizer.convert_tokens_to_ids(self.template.ending[-1])
+        return None
 
     def prefix(self, text: str) -> list[int]:
         """A text that is to go on. With nothing to go on from, a start token stands in."""
@@ -71,12 +79,17 @@ class Encoder:
         return [ids[start : start + window + 1] for start in range(0, len(ids) - 1, window)]
 
     def samples(
-        self, rows: Iterable[Row], field: str, use: Use, counts: Counter[str]
+        self,
+        rows: Iterable[Row],
+        field: str,
+        use: Use,
+        counts: Counter[str],
+        encode: Callable[[list[str]], list[list[int]]],
     ) -> Iterator[np.ndarray]:
-        contents = (self._written(row, field) for row in rows)
+        contents = (self._written(row, field, counts) for row in rows)
         wanted = (content for content in contents if content or use == "predict")
         for some in in_batches(wanted, lambda each: len(getattr(each, "text", each))):
-            texts = iter(self.texts([each for each in some if isinstance(each, str)]))
+            texts = iter(encode([each for each in some if isinstance(each, str)]))
             chats = iter(self._chats([each for each in some if isinstance(each, Written)]))
             for content in some:
                 if isinstance(content, str):
@@ -86,8 +99,9 @@ class Encoder:
                 elif len(ids := self._fitted(next(chats), counts)) > 1 or use == "predict":
                     yield ids
 
-    def _written(self, row: Row, field: str) -> str | Written:
+    def _written(self, row: Row, field: str, counts: Counter[str]) -> str | Written:
         if isinstance(content := content_of(row, field), str):
+            counts["chats_as_text"] += field not in CHAT_COLUMNS and holds_chat(row)
             return content
         if not content.answers:
             return Written("", [])
@@ -104,10 +118,9 @@ class Encoder:
     def _end_to_end(self, chat: Chat) -> Written:
         """For a base model: the two strings as one text."""
         prompt, completion = (message["content"] for message in chat.messages)
-        start, end = self._tokenizer.decode(self.description.opening), self._tokenizer.eos_token
-        prompt = start + prompt.removeprefix(start)
+        end = self._tokenizer.eos_token
         text = prompt + completion.removesuffix(end) + end
-        return Written(text, [(len(prompt), len(text))])
+        return Written(text, [(len(prompt), len(text))], is_bare=True)
 
     def _chats(self, chats: list[Written]) -> Iterator[np.ndarray]:
         """A token is trained if any of it lies in an answer."""
@@ -118,7 +131,9 @@ class Encoder:
             given = np.full(len(ids), GIVEN, np.int32)
             for start, end in chat.answers:
                 given[bisect_right(ends, start) : bisect_left(starts, end)] = 0
-            yield ids | given
+            opening = self.description.opening if chat.is_bare else []
+            opening = [] if ids[: len(opening)].tolist() == opening else opening
+            yield np.concatenate([np.array(opening, np.int32) | GIVEN, ids | given])
 
     def _fitted(self, ids: np.ndarray, counts: Counter[str]) -> np.ndarray:
         """Up to its last target that fits. A later piece would be an answer with no question."""

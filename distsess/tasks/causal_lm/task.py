@@ -24,12 +24,17 @@ from distsess.tasks.causal_lm.packing import check_keeps_apart, packed
 from distsess.tasks.causal_lm.pretrained import (
     Description,
     describe,
+    has_changed,
+    identify,
     installed,
     load_pretrained,
+    stop_also_at,
 )
 from distsess.tasks.causal_lm.rows import CHAT_COLUMNS
 from distsess.tasks.causal_lm.samples import Encoder
 from distsess.tasks.language_model.text_task import TextTask, Use
+
+logger = logging.getLogger("distsess")
 
 _COUNTS = ("texts", "chats", "cut", "answer_tokens_cut", "no_answer")
 
@@ -53,8 +58,15 @@ class CausalLM(TextTask):
 
     def prepare(self) -> None:
         self._prepared = True
+        name = self.options.model
         if "description" not in self.assets:
-            self.assets |= {"description": describe(self.options.model), "rules": 2}
+            self.assets |= {"description": describe(name), "rules": 2}
+            self.assets |= {"base": identify(name)} if self.options.lora else {}
+        elif (base := self.assets.get("base")) and Path(base["name"]) != Path(name).expanduser():
+            logger.warning(
+                "task.model gives only the model's shape: its tokenizer, and the base that the "
+                f"adapter belongs to, stay those of {base['name']}"
+            )
         if self.options.pack:
             model = with_stand_ins(outline(self._description.untrained_model), torch.device("cpu"))
             attend_by_document(model)
@@ -88,8 +100,12 @@ class CausalLM(TextTask):
             if not model.supports_gradient_checkpointing:
                 kind = model.config.model_type
                 raise InputError(f"task.gradient_checkpointing: {kind} has none; set it to false")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-        return with_adapter(model, options.lora, options.model, training) if options.lora else model
+            enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+        if not options.lora:
+            return model
+        base = self.assets.get("base") or {"name": options.model, "revision": None}
+        return with_adapter(model, options.lora, base, training)
 
     def dataset(self, split: str) -> Mixture | None:
         dataset = super().dataset(split)
@@ -101,7 +117,7 @@ class CausalLM(TextTask):
     def sequences(self, path: str, use: Use, counts: Counter[str]) -> Iterator[Any]:
         options, encoder = self.options, self._encoder
         rows = read_rows(path, options.encoding, [options.field, *CHAT_COLUMNS])
-        samples = encoder.samples(rows, options.field, use, counts)
+        samples = encoder.samples(rows, options.field, use, counts, self.encode)
         is_packed = options.pack and use == "train"
         return packed(samples, encoder.window, counts) if is_packed else samples
 
@@ -193,10 +209,17 @@ class CausalLM(TextTask):
         if self.options.lora:
             model, weights = merged(model, weights)
         model.save_pretrained(folder, state_dict=weights)
+        if not self._is_format_1:
+            stop_also_at(self._encoder.end_of_answers, folder)
 
     def export_peft(self, model: Any, folder: Path, weights: Mapping[str, Any]) -> None:
         if not self.options.lora:
             raise InputError("--format peft: this run has no task.lora; use --format huggingface")
+        if not (base := self.assets.get("base")) or has_changed(base):
+            raise InputError(
+                "--format peft: task.model does not hold the weights that this adapter was "
+                "trained on. --format huggingface merges it with those, which the run has."
+            )
         self.tokenizer.save_pretrained(folder)
         adapter = {name: weights[name] for name in weights if ".lora_" in name}
         # By default peft asks the hub whether the vocabulary has grown.
@@ -222,7 +245,12 @@ class CausalLM(TextTask):
 
 
 def _mention_losses(split: str, counts: Counter[str], window: int) -> None:
-    warn, chats = logging.getLogger("distsess").warning, f"{counts['chats']:,} {split} chats"
+    warn, chats = logger.warning, f"{counts['chats']:,} {split} chats"
+    if counts["chats_as_text"]:
+        warn(
+            f"{counts['chats_as_text']:,} {split} rows hold a chat as well as task.field, so all "
+            "of that text is trained on. To train on answers alone, set task.field to another name."
+        )
     if counts["cut"]:
         warn(
             f"{counts['cut']:,} of {chats} are cut at {window:,} tokens, which loses "

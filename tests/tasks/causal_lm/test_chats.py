@@ -9,7 +9,7 @@ import pytest
 import distsess as ds
 from distsess.planning.dry_run import try_run
 from distsess.tasks.causal_lm import CausalLM
-from tests.support.chat import TURNS, chat, prepared_on, save_chat_model, write_rows
+from tests.support.chat import TURNS, chat, prepared_on, save_chat_model, transformers, write_rows
 from tests.support.toy import settings
 
 TWO = {"messages": chat("Hi", "Yes", "Yes", "No é")}
@@ -92,13 +92,15 @@ def test_an_answer_may_quote_the_template_or_be_empty(tmp_path):
 
 
 def test_a_call_is_trained_and_its_result_is_not(tmp_path):
-    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}(){% endfor %}<stop>"
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}({{ c.function.arguments.a }})"
+    calls += "{% endfor %}<stop>"
     template = "{{ tools[0].name if tools }}{{ mood }}" + TURNS.replace("<stop>", calls)
-    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]}
+    function = {"name": "add", "arguments": '{"a": 2}'}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": function}]}
     messages = [*chat("a"), call, {"role": "tool", "content": "3"}, *chat("", "b")[1:]]
     row = {"messages": messages, "tools": '[{"name": "T"}]', "chat_template_kwargs": {"mood": "!"}}
     assert marked(tmp_path, [row], template) == [
-        "T!<start>user\na<stop>\n<start>assistant\n⟦add()<stop>⟧\n"
+        "T!<start>user\na<stop>\n<start>assistant\n⟦add(2)<stop>⟧\n"
         "<start>tool\n3<stop>\n<start>assistant\n⟦b<stop>⟧"
     ]
     with pytest.raises(ds.InputError, match=r"line 1: .* leaves out the tool calls of message 2"):
@@ -134,12 +136,10 @@ def test_only_the_completion_of_a_prompt_is_trained(tmp_path):
     rows = [
         {"prompt": "Hi", "completion": "Yes"},
         {"prompt": TWO["messages"][:3], "completion": TWO["messages"][3:]},
-        {"text": "Hi", **TWO},
     ]
     assert marked(tmp_path, rows) == [
         "<start>user\nHi<stop>\n<start>assistant\n⟦Yes<stop>⟧",
         MARKED.replace("⟦Yes<stop>⟧", "Yes<stop>"),
-        "H⟦i<eos>⟧",
     ]
 
 
@@ -147,6 +147,34 @@ def test_only_the_completion_of_a_prompt_is_trained(tmp_path):
 def test_a_base_model_takes_a_prompt_and_its_completion_end_to_end(tmp_path, adds_start, start):
     rows = [{"prompt": "1+1=", "completion": end} for end in ("2", "2<eos>")]
     assert marked(tmp_path, rows, None, adds_start) == [f"{start}1+1=⟦2<eos>⟧"] * 2
+
+
+def test_a_word_that_takes_in_the_space_before_it_is_trained(tmp_path):
+    """SentencePiece also opens a text with a space, but not after a token that is spelt out."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", *"qyes:", "▁y", "▁ye", "▁yes"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    merges = [("▁", "y"), ("▁y", "e"), ("▁ye", "s")]
+    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+    tokenizer.save_pretrained(tmp_path / "model")
+    transformers.LlamaConfig(vocab_size=len(pieces)).save_pretrained(tmp_path / "model")
+    task = prepared_on(tmp_path, [{"prompt": "q: ", "completion": "yes"}], str(tmp_path / "model"))
+    batch = task.collate(list(task.dataset("train")))
+    assert batch.inputs.tolist() == [tokenizer.encode("q: yes")]
+    assert tokenizer.convert_ids_to_tokens(batch.targets) == ["▁yes", "</s>"]
+    assert task._encoder.prompt("q: ")[0] == tokenizer.encode("q: yes")[:-1]
+
+
+def test_an_answer_with_no_weight_is_only_read(tmp_path):
+    messages = [TWO["messages"][0], TWO["messages"][1] | {"weight": 0}, *TWO["messages"][2:]]
+    assert marked(tmp_path, [{"messages": messages}]) == [
+        MARKED.replace("⟦Yes<stop>⟧", "Yes<stop>")
+    ]
+
+
+def test_a_text_beside_a_chat_is_warned_of(tmp_path, caplog):
+    assert marked(tmp_path, [{"text": "Hi", **TWO}]) == ["H⟦i<eos>⟧"]
+    assert "1 train rows hold a chat as well as task.field" in caplog.text
+    assert marked(tmp_path, [{"text": "Hi", **TWO}], field="none") == [MARKED]
 
 
 def test_a_text_gets_the_tokenizers_own_start_and_no_marker_twice(tmp_path):
@@ -159,11 +187,12 @@ def test_chats_as_users_save_them_give_the_same_tokens(tmp_path):
     parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in TWO["messages"]]
     rows = [
         {"messages": parts},
+        {"messages": list(map(json.dumps, TWO["messages"]))},
         {"messages": json.dumps(TWO["messages"])},
         {"messages": chat("Hi", "Yes", "Yes", "No e\u0301"), "prompt": "Hi", "text": None},
         {"messages": [*TWO["messages"], *chat("and no answer")]},
     ]
-    assert marked(tmp_path, rows) == [MARKED] * 4
+    assert marked(tmp_path, rows) == [MARKED] * 5
     table = pa.table({"messages": [TWO["messages"], None], "text": [None, "ab"], "id": [1, 2]})
     pq.write_table(table, tmp_path / "a.parquet")
     task = CausalLM(model=tmp_path / "model", train=tmp_path / "a.parquet")
@@ -184,6 +213,8 @@ def test_chats_as_users_save_them_give_the_same_tokens(tmp_path):
         ({"messages": chat("a", [{"type": "image"}])}, "entry 2 of 'messages'"),
         ({"messages": chat("a", "\ud83d")}, "half of a surrogate pair"),
         ({"prompt": "a", "completion": None}, "has a 'prompt' and no 'completion'"),
+        ({"messages": [{"role": "Assistant", "content": "a"}]}, "must be 'assistant'"),
+        ({"messages": [{"role": "user", "content": "a", "weight": 0.5}]}, "'weight' of 0 or 1"),
         ({"conversations": []}, "neither 'messages' nor"),
         ({**TWO, "tools": 3}, "expected a list under 'tools'"),
     ],

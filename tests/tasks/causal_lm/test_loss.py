@@ -100,6 +100,7 @@ def test_long_documents_are_cut_alike_packed_or_not(tmp_path, monkeypatch):
         ("mamba", {}, "see the one before"),
         ("bloom", {}, "see the one before"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "see the one before"),
+        ("llama", {"attention_chunk_size": 64}, "counted from the row's start"),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, "restart its positions"),
     ],
 )

@@ -13,6 +13,7 @@ import distsess as ds
 from distsess.candidate import open_candidate
 from distsess.cli.app import app
 from distsess.config.text import merged
+from distsess.engine.state import TrainState
 from distsess.export import tensor_files
 from distsess.export.formats import export_run
 from distsess.feed.seeding import seed_generators
@@ -99,13 +100,75 @@ def test_lora_trains_as_a_plain_peft_loop_and_both_exports_load(tmp_path, kind, 
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     for model in (adapted, load_base(tmp_path / "merged"), ds.load(run)):
         torch.testing.assert_close(library_loss(model, tokenizer, HELD_OUT)[0], expected)
-    modes = {
-        path.stat().st_mode for name in ("adapter", "merged") for path in tmp_path.glob(f"{name}/*")
-    }
-    assert len(modes) == 1
+    exported = [*tmp_path.glob("adapter/*"), *tmp_path.glob("merged/*")]
+    assert len({path.stat().st_mode for path in exported}) == 1
     assert load_file(tmp_path / "merged" / "model.safetensors").keys() == (
         load_file(Path(task["model"], "model.safetensors")).keys()
     )
+
+
+def test_the_adapters_dropout_is_pefts(tmp_path):
+    task = CausalLM(**arguments(tmp_path, lora={"dropout": 0.5}))
+    task.prepare()
+    ours = task.model()
+    config = peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=0.5, target_modules="all-linear")
+    for name, weight in ours.named_parameters():
+        weight.data += "lora_B" in name
+    plain = peft.get_peft_model(load_base(task.options.model), config).train()
+    plain.load_state_dict(ours.state_dict())
+
+    def logits(model, seed):
+        torch.manual_seed(seed)
+        return model(input_ids=torch.arange(9)[None]).logits
+
+    torch.testing.assert_close(logits(ours, 1), logits(plain, 1), rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(logits(ours, 1), logits(ours, 2))
+
+
+def test_an_adapter_is_exported_only_for_the_base_that_it_was_trained_on(tmp_path, capfd):
+    task, first = arguments(tmp_path, lora=True), tmp_path / "first"
+    train(first, task)
+    other = save_chat_model(tmp_path / "other", initializer_range=0.1)
+    train(tmp_path / "second", task | {"model": other}, init_from=first)
+    assert f"stay those of {task['model']}" in capfd.readouterr().err
+    export_run(str(tmp_path / "second"), tmp_path / "adapter", "peft")
+    assert (
+        peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path
+        == (task["model"])
+    )
+    shutil.copy(Path(other, "model.safetensors"), task["model"])
+    with pytest.raises(ds.InputError, match=r"does not hold the weights .* --format huggingface"):
+        export_run(str(first), tmp_path / "out", "peft")
+    export_run(str(first), tmp_path / "out", "huggingface")
+
+
+def test_the_experts_of_a_mixture_take_an_adapter_without_dropout(tmp_path):
+    task = arguments(tmp_path, "qwen3_moe", FAMILIES["qwen3_moe"])
+    lora = {"rank": 2, "targets": ["q_proj", "gate_proj", "up_proj"]}
+    with pytest.raises(ds.InputError, match=r"task\.lora\.dropout: .*Set it to 0"):
+        train(tmp_path / "run", task | {"lora": lora | {"dropout": 0.1}})
+    train(tmp_path / "run", task | {"lora": lora})
+    assert any("experts.lora_B" in name for name in ds.load(tmp_path / "run").state_dict())
+
+
+class Shift(ds.Hook):
+    def after_update(self, model, progress):
+        model.get_input_embeddings().weight.data += 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "hooks", "is_copied"),
+    [(CausalLM, [], False), (CausalLM, [Shift()], True), (type("Own", (CausalLM,), {}), [], True)],
+)
+def test_the_base_is_copied_for_a_commit_if_anything_could_change_it(
+    tmp_path, kind, hooks, is_copied
+):
+    (task := kind(**arguments(tmp_path, lora=True))).prepare()
+    state = TrainState(task, model := task.model(), ds.OptimizerConfig(), hooks)
+    captured = state.capture()
+    before = captured.sha256()
+    Shift().after_update(model, None)
+    assert (captured.sha256() == before) == is_copied
 
 
 def test_a_large_model_is_merged_a_part_at_a_time(tmp_path, monkeypatch):
@@ -219,6 +282,13 @@ def test_a_single_epoch_rolls_back_only_if_asked_or_plain(tmp_path, more, change
     assert plan["config"]["validation"]["patience"] == patience
 
 
+def test_a_run_that_is_extended_past_one_epoch_keeps_its_patience(tmp_path):
+    task, validation = arguments(tmp_path), {"every": "1 updates", "min_improvement": 9}
+    for updates in (3, 5):
+        result = train(tmp_path / "run", task, validation=validation, stop={"max_updates": updates})
+    assert (len(result.validations), result.rollbacks) == (5, [])
+
+
 def test_tokens_a_second_reach_the_console_and_the_trackers(tmp_path):
     task, events = arguments(tmp_path), []
     train(tmp_path / "run", task, [events.append], batch={"shuffle": False})
@@ -244,6 +314,12 @@ def test_sample_answers_a_prompt_and_stops_at_the_templates_end_token(tmp_path, 
     with pytest.raises(ds.InputError, match=r"no task\.lora; use --format huggingface"):
         export_run(str(run), tmp_path / "out", "peft")
     export_run(str(run), tmp_path / "out", "huggingface")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    asked = tokenizer.apply_chat_template(
+        chat("hi"), add_generation_prompt=True, return_tensors="pt"
+    )
+    [answered] = load_base(tmp_path / "out").generate(**asked, max_new_tokens=9)
+    assert tokenizer.decode(answered).endswith("assistant\nok!<stop>")
     assert open_candidate(str(run)).evaluate(None).counts == {"loss": 4 * 4}
 
 
