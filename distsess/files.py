@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from distsess import cache
-from distsess.cache import cached as cached
-from distsess.cache import sync as sync
 from distsess.errors import InputError
 
 if TYPE_CHECKING:
@@ -101,7 +99,7 @@ def _downloaded(uri: str) -> Path:
         if bucket.first_key(f"{key}/"):
             raise IsADirectoryError from None
         raise
-    return cached("downloads", [uri, version], download) / name
+    return cache.cached("downloads", [uri, version], download) / name
 
 
 def digest(uri: str) -> str:
@@ -126,7 +124,7 @@ def remembered_digest(stamp: Any, compute: Callable[[], str]) -> str:
         (folder / "sha256").write_text(compute())
 
     try:
-        return known_digest(stamp) or _read_digest(cached("digests", stamp, write))
+        return known_digest(stamp) or _read_digest(cache.cached("digests", stamp, write))
     except cache.UnwritableError:
         return compute()
 

@@ -26,8 +26,9 @@ class Inventory:
             self.entries[entry] = list_shards(entry)
         return self.entries[entry]
 
-    def check_tokens(self, shards: Sequence[Tokenised], use: str) -> None:
-        """Notes them the first time. A node with a cache of its own must arrive at the same."""
+    def note_tokens(self, shards: Sequence[Tokenised], use: str) -> bool:
+        """Whether any is new. A node with a cache of its own must arrive at the noted ones."""
+        known = len(self._checksums)
         for shard in shards:
             source, checksum = shard.conversion.shard, shard.summary.checksum
             if self._checksums.setdefault((source.uri, use), checksum) != checksum:
@@ -35,6 +36,7 @@ class Inventory:
                     f"{source.uri}: it gives other tokens here than where the run was started, "
                     "as another version of a tokenizer would. Install the same ones on every node."
                 )
+        return len(self._checksums) > known
 
     def identity(self, entry: str) -> str:
         """Its shards' contents and order, in a few words however many they are."""

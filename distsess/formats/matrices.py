@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from distsess import __version__, files
+from distsess import __version__, cache, files
 from distsess.formats.columns import Column, Indices, spans
 from distsess.formats.source import Source
 
@@ -28,7 +28,7 @@ class Matrices:
         """Runs `chunks`, unless they are cached for this `source` and `key`, their only causes."""
         options = source.model_dump() | {"path": None}  # a file may move
         origin = [__version__, files.digest(source.path), Path(source.path).suffixes, options]
-        return cls(files.cached("tables-2", [origin, key], lambda folder: _write(folder, chunks)))
+        return cls(cache.cached("tables-2", [origin, key], lambda folder: _write(folder, chunks)))
 
     def __len__(self) -> int:
         return self._samples

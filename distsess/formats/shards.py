@@ -15,6 +15,7 @@ from urllib.parse import quote, urlsplit
 from distsess import files
 from distsess.errors import InputError
 from distsess.formats.lines import extension
+from distsess.redaction import redact
 
 JSON_LINES, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 _DATA = ("", ".txt", ".text", *JSON_LINES, *PARQUET)
@@ -59,8 +60,13 @@ def list_shards(entry: str) -> list[Shard]:
         _check_kinds(entry, shards, search)
     _check_formats_show(entry, shards)
     span = shards[0].name if len(shards) == 1 else f"{shards[0].name} to {shards[-1].name}"
-    logging.getLogger("distsess").info("%s: %s, %s%s", entry, count_of(shards), span, left_out)
+    tell(f"{entry}: {count_of(shards)}, {span}{left_out}")
     return shards
+
+
+def tell(line: str, level: int = logging.INFO) -> None:
+    """A loaded run reads corpora with no console, which would hide the secret of a URI."""
+    logging.getLogger("distsess").log(level, "%s", redact(line))
 
 
 def count_of(shards: Sequence[Any]) -> str:

@@ -26,7 +26,7 @@ import numpy as np
 from distsess import cache
 from distsess.errors import RunError
 from distsess.formats.conversion import Conversion, convert
-from distsess.formats.shards import Shard
+from distsess.formats.shards import Shard, tell
 
 T = TypeVar("T")
 Tokeniser = Callable[[Counter[str]], Iterable[Sequence[int] | np.ndarray]]
@@ -93,8 +93,8 @@ class Tokenised:
     def _make_again(self, error: Exception) -> None:
         uri, entry = self.conversion.shard.uri, self.conversion.entry
         if isinstance(error, ValueError):
-            text = "%s: its tokens in the cache are damaged, and are made again: %s"
-            logging.getLogger("distsess").warning(text, uri, error)
+            problem = f"its tokens in the cache are damaged, and are made again: {error}"
+            tell(f"{uri}: {problem}", logging.WARNING)
             cache.discard(entry)
         if self.conversion.run()[1] != self.summary:
             raise RunError(f"{uri}: tokenising it again gave other tokens than at the run's start")

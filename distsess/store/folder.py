@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from distsess import files
+from distsess import cache, files
 from distsess.errors import InputError, RunError
 from distsess.redaction import redact
 
@@ -134,9 +134,9 @@ class Folder:
             if self._bucket:
                 self._bucket.upload(scratch, self._path(name))
             else:
-                files.sync(scratch)
+                cache.sync(scratch)
                 scratch.replace(self._path(name))
-                files.sync(scratch.parent)
+                cache.sync(scratch.parent)
 
     def create(self, name: str, data: bytes) -> bool:
         """Writes `name` unless it exists, as one step. No other writer may offer this `data`."""

@@ -7,7 +7,7 @@ from filelock import FileLock
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from sqlalchemy import URL, Engine, event, make_url
 
-from distsess.files import sync
+from distsess.cache import sync
 
 
 def prepare_database(uri: str) -> str:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.support.corpora import (
     write_numbers,
     write_shards,
 )
+from tests.support.s3 import SECRET
 from tests.support.text import prepared, sentences, write
 
 
@@ -67,7 +69,8 @@ def test_a_shard_that_is_read_twice_earns_a_warning(log, caplog):
     write_numbers(Path("data"))
     Path("data/0001.txt.gz").write_bytes(gzip.compress(Path("data/0001.txt").read_bytes()))
     for corpus in ("data", ["data/*.txt", "data/*2.txt"], ["data/0000.txt"] * 2, "data/*.txt"):
-        Numbers(log, train=corpus).dataset("train")
+        (task := Numbers(log, train=corpus)).take_inventory()
+        assert len(task.dataset("train")) == len(task.dataset("train"))  # as a worker does again
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert [warning.partition("each is read: ")[2] for warning in warnings] == [
         "0001.txt = 0001.txt.gz",
@@ -175,7 +178,11 @@ def test_chats_are_packed_alike_from_any_format_and_keyed_by_library(in_parallel
 
 
 @pytest.mark.cluster
-def test_shards_on_s3_are_downloaded_only_to_be_read(server, proxy, log, cache, in_parallel):
+def test_shards_on_s3_are_downloaded_only_to_be_read(
+    server, proxy, log, cache, in_parallel, caplog
+):
+    caplog.set_level(logging.INFO, "distsess")
+
     def upload(folder, prefix):
         for path in Path(folder).iterdir():
             with server.files.open_output_stream(f"bucket/{prefix}/{path.name}") as stream:
@@ -195,6 +202,7 @@ def test_shards_on_s3_are_downloaded_only_to_be_read(server, proxy, log, cache, 
     server.files.open_output_stream("bucket/corpora/n/sub_$folder$").close()
     assert samples(Numbers(log, train=proxy.uri("bucket/corpora/n")).dataset("train")) == expected
     assert len(downloads()) == 4 and not list(cache.glob("downloads/**/*.txt"))
+    assert "5 shards" in caplog.text and SECRET not in caplog.text
     for entry, count in {"n/": 12, "*n/000%3F.txt": 9, "n/0001.txt": 3}.items():
         dataset = Numbers(log, train=proxy.uri(f"bucket/corpora/{entry}")).dataset("train")
         assert len(dataset) == count and not downloads()

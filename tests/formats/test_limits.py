@@ -175,8 +175,7 @@ def test_a_full_disk_reaches_the_cache_as_it_is(tmp_path, monkeypatch, name):
     (tmp_path / name).symlink_to("/dev/full")
     monkeypatch.setattr(files, "digest", str)
     monkeypatch.setattr(files, "known_digest", lambda _: files.sha256_of(tmp_path / "t.ctf"))
-    for module in ("files", "cache"):
-        monkeypatch.setattr(f"distsess.{module}.cached", lambda kind, key, build: build(tmp_path))
+    monkeypatch.setattr("distsess.cache.cached", lambda kind, key, build: build(tmp_path))
     with pytest.raises(OSError) as raised:
         if name == "sequences":
             cached_sequences(source.path, None, lambda _: [[1, 2]])

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import distsess as ds
-from distsess import files
+from distsess import cache
 from distsess.store.folder import Folder
 from distsess.store.lease import FencedError, Holder, Lease
 from distsess.store.manifest import list_commits, read_manifest
@@ -56,7 +56,7 @@ def cut_power_at(monkeypatch, number):
         (Folder, "delete"),
         (Folder, "hand_over"),
         (Folder, "publish"),
-        (files, "sync"),
+        (cache, "sync"),
     ):
         guard(owner, name)
     unlink = Path.unlink
@@ -261,6 +261,6 @@ def test_a_file_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
         synced.append((path.is_dir(), (tmp_path / "file").exists()))
 
     synced = []
-    monkeypatch.setattr(files, "sync", sync)
+    monkeypatch.setattr(cache, "sync", sync)
     Folder(str(tmp_path)).write("file", b"data")
     assert synced == [(False, False), (True, True)]

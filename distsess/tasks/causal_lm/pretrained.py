@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from distsess import files
+from distsess import cache, files
 from distsess.errors import InputError
 
 # Maps bytes to characters one to one, so that a binary tokenizer model fits in JSON too.
@@ -108,7 +108,7 @@ class Description:
 
     def __init__(self, contents: Mapping[str, str]) -> None:
         self.contents = contents
-        self.folder = files.cached("model-descriptions", contents, self.write)
+        self.folder = cache.cached("model-descriptions", contents, self.write)
 
     def write(self, folder: Path) -> None:
         for name, content in self.contents.items():

@@ -1,10 +1,9 @@
 """What `language_model` and `causal_lm` share: their text files, splits and perplexity."""
 
-import logging
 import math
 import os
 from abc import abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -18,15 +17,15 @@ from distsess.config.sections import NonNegative, Positive, Section
 from distsess.control.sums import Sum
 from distsess.engine.task import Task
 from distsess.errors import InputError
+from distsess.formats import corpus_checks
 from distsess.formats.inventory import Inventory
 from distsess.formats.lines import Encoding, extension
-from distsess.formats.shards import Shard, count_of, some_of
+from distsess.formats.shards import Shard
 from distsess.formats.source import MAX_NAME
-from distsess.formats.text_cache import Sequences, Tokenised, tokenise, tokenising
+from distsess.formats.text_cache import Sequences, tokenise, tokenising
 from distsess.formats.text_mixture import Corpus, Mixture, Sample
 from distsess.tasks.protocols import Columns
 
-logger = logging.getLogger("distsess")
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 500_000
 
 T = TypeVar("T")
@@ -92,7 +91,7 @@ class TextTask(Task):
         self.inventory = Inventory()
         trained = {file.path: self.shards(file.path) for file in self.options.train}
         for entry in self._held_out():
-            _question_overlap(entry, self.shards(entry), trained)
+            corpus_checks.mention_overlap(entry, self.shards(entry), trained)
 
     def shards(self, entry: str) -> list[Shard]:
         return (self.inventory or Inventory()).shards(entry)
@@ -157,56 +156,16 @@ class TextTask(Task):
             for shard in inventory.shards(entry)
         ]
         tokenised = tokenise(conversions, "Tokenising")
-        inventory.check_tokens(tokenised, use)
-        _question_empty(entries, tokenised)
-        _question_copies(entries, tokenised)
+        corpus_checks.refuse_if_empty(entries, tokenised)
+        if inventory.note_tokens(tokenised, use):  # else this is a worker, and the driver has told
+            corpus_checks.mention_empty(entries, tokenised)
+            corpus_checks.mention_copies(entries, tokenised)
         rest = iter(tokenised)
         return [Sequences(list(islice(rest, len(inventory.shards(entry))))) for entry in entries]
 
 
 def _listed(paths: str | Sequence[str] | None) -> list[str]:
     return [paths] if isinstance(paths, str) else list(paths or ())
-
-
-def _question_empty(entries: list[str], tokenised: list[Tokenised]) -> None:
-    empty = [each.conversion.shard for each in tokenised if not each.summary.sequences]
-    if len(empty) == len(tokenised):
-        problem = "the shards hold no text to predict"
-        if [shard.uri for shard in empty] == entries[:1]:
-            problem = "the file holds no text to predict" if empty[0].size else "the file is empty"
-        if counts := +Sequences(tokenised).counts:  # they tell what became of its rows
-            problem += f" ({', '.join(f'{name}: {count:,}' for name, count in counts.items())})"
-        raise InputError(f"{some_of(entries)}: {problem}")
-    if empty:
-        names = some_of([shard.name for shard in empty])
-        logger.info("%s: no text to predict in %s: %s", some_of(entries), count_of(empty), names)
-
-
-def _question_copies(entries: list[str], tokenised: list[Tokenised]) -> None:
-    """Such as a file beside its compressed self, a link, or two globs that overlap."""
-    alike = defaultdict(list)
-    for each in tokenised:
-        if (summary := each.summary).sequences:
-            alike[summary.tokens, summary.checksum].append(each.conversion.shard)
-    named = set(entries)  # a plain name is meant
-    copies = [
-        " = ".join(shard.name for shard in shards[:2])
-        for shards in alike.values()
-        if len(shards) > 1 and not all(shard.uri in named for shard in shards)
-    ]
-    if copies:
-        text = "%s: these shards hold the same text, and each is read: %s"
-        logger.warning(text, some_of(entries), some_of(copies))
-
-
-def _question_overlap(entry: str, shards: list[Shard], trained: dict[str, list[Shard]]) -> None:
-    """A folder of all three splits is easily named for training. A plain name is meant."""
-    held_out = {str(shard.stamp) for shard in shards}
-    for path, found in trained.items():
-        both = [shard.name for shard in found if str(shard.stamp) in held_out and shard.uri != path]
-        if both and path != entry:
-            text = "task.train: %s takes in what is also held out as %s: %s"
-            logger.warning(text, path, entry, some_of(both))
 
 
 def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
