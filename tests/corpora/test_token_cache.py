@@ -2,11 +2,11 @@
 
 import errno
 import logging
+import multiprocessing
 import os
 import pickle
 import shutil
-import subprocess
-import sys
+import signal
 import time
 from pathlib import Path
 
@@ -19,16 +19,8 @@ from distsess.cli.app import app
 from distsess.errors import InputError, RunError
 from distsess.formats.parallel import spreading_over
 from tests.support.corpora import Numbers, readings, samples, write_numbers
-from tests.support.outside import ROOT
 from tests.support.text import cached_sequences, write
 from tests.support.waiting import is_gone, wait_until
-
-BUILDER = """
-from distsess.formats import parallel
-from tests.support.corpora import Numbers
-parallel.BYTES_WORTH_PROCESSES, parallel.local_cores = 0, lambda: 2
-Numbers("readings.log", train="data").dataset("train")
-"""
 
 
 @pytest.fixture
@@ -86,16 +78,20 @@ def test_a_helper_that_dies_names_its_shard(log, expected, in_parallel, monkeypa
         opened(log)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [9, 2], ids=["SIGKILL", "Ctrl-C"])
-def test_a_signal_costs_only_the_shard_under_way(log, expected, cache, number):
+def test_a_signal_costs_only_the_shard_under_way(log, expected, cache, number, in_parallel):
     write(Path("data/9.txt"), ["9 9", "wait"])
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    with subprocess.Popen([sys.executable, "-c", BUILDER], env=environment) as builder:
-        try:
-            wait_until(lambda: len(entries(cache)) == 4 and len(readings(log)) == 5)
-        finally:
-            builder.send_signal(number)
+
+    def build():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        opened(log)
+
+    (builder := multiprocessing.get_context("fork").Process(target=build)).start()
+    try:
+        wait_until(lambda: len(entries(cache)) == 4 and len(readings(log)) == 5)
+    finally:
+        os.kill(builder.pid, number)
+        builder.join()
     wait_until(lambda: all(is_gone(int(process)) for _, process, _ in readings(log)))
     assert list(cache.glob("sequences-4/unfinished/*"))
     Path(f"{log}.go").touch()
