@@ -22,7 +22,7 @@ _MARKED = (
 )
 
 
-def write_chats(corpus: str) -> None:
+def write_chats(corpus: str, chats_to_train_on: int) -> None:
     """One to three exchanges of consecutive sentences. A message has 8 to 120 words."""
     words, draw = iter(Path(corpus).read_text().split()), random.Random(0)
 
@@ -30,7 +30,7 @@ def write_chats(corpus: str) -> None:
         count = min(max(round(middle * draw.lognormvariate(0, 0.7)), 8), 120)
         return {"role": role, "content": " ".join(next(words) for _ in range(count))}
 
-    for name, count in (("train", 2000), ("validation", 32)):
+    for name, count in (("validation", 32), ("train", chats_to_train_on)):
         chats: list[list[dict[str, str]]] = []
         while len(chats) < count:
             turns = range(draw.choice([1, 1, 2, 3]))
@@ -43,11 +43,11 @@ def _task(**more: Any) -> dict[str, Any]:
     return {"model": MODEL, "train": "train.jsonl", "lora": {}, "sequence_length": LENGTH, **more}
 
 
-def _config(task: dict[str, Any], size: int, updates: int, shuffle: bool = True) -> ds.Config:
+def _config(task: dict[str, Any], size: int, updates: int) -> ds.Config:
     return ds.Config(
         run_dir="run",
         task={"name": "causal_lm", **task},
-        batch={"size": size, "shuffle": shuffle},
+        batch={"size": size, "shuffle": False},
         optimizer={"lr": RATE, "weight_decay": 0.0},
         stop={"max_updates": updates},
         checkpoint={"every": f"{updates // 2} updates"},
@@ -55,10 +55,12 @@ def _config(task: dict[str, Any], size: int, updates: int, shuffle: bool = True)
     )
 
 
-def speed(corpus: str, warm_up: int, updates: int, rows: int, recompute: bool = False) -> None:
-    """It commits twice, and the first commit falls in the time that is taken."""
-    write_chats(corpus)
-    watch, written = w.Stopwatch(warm_up, updates), dict[Path, int]()
+def speed(corpus: str, chats: int, rows: int) -> None:
+    """Times one epoch's batches after one of warm-up. The base is written meanwhile."""
+    write_chats(corpus, chats)
+    (task := CausalLM(**(arguments := _task(pack=True)))).prepare()
+    data = task.dataset("train")
+    watch, written = w.Stopwatch(1, -(-len(data) // rows)), dict[Path, int]()
     commits: list[int] = []
 
     def follow(event: ds.Event) -> None:
@@ -70,31 +72,30 @@ def speed(corpus: str, warm_up: int, updates: int, rows: int, recompute: bool = 
             written.update(new)
 
     follow.every = "1 updates"  # type: ignore[attr-defined]
-    arguments = _task(pack=True, gradient_checkpointing=recompute)
     ds.TrainingSession(_config(arguments, rows, watch.last), callbacks=[follow]).train()
-    peak, task = w.peak_megabytes(), CausalLM(**arguments)
-    task.prepare()
+    peak = w.peak_megabytes()
     adapter = sum(p.nbytes for p in task.model().parameters() if p.requires_grad)
     w.report(
         rate=float(watch.work) / watch.seconds,
         megabytes=peak,
-        full=100 * task.explain_data({"train": task.dataset("train")})["train"]["full"],
+        full=100 * task.explain_data({"train": data})["train"]["full"],
         adapters=max(commits[commits.index(max(commits)) + 1 :]) / adapter,
     )
 
 
 def quality(corpus: str, updates: int, size: int) -> None:
-    write_chats(corpus)
-    config = _config(_task(validation="validation.jsonl"), size, updates, shuffle=False)
+    write_chats(corpus, updates * size)
+    config = _config(_task(validation="validation.jsonl"), size, updates)
     result = ds.TrainingSession(config.updated({"validation": {"metric": "loss"}})).train()
     w.report(millinats=1000 * result.validations[-1].value)
 
 
-def trl_speed(corpus: str, warm_up: int, updates: int, **settings: Any) -> None:
+def trl_speed(corpus: str, chats: int, **settings: Any) -> None:
     import transformers as hf
 
-    watch = w.Stopwatch(warm_up, updates)
-    trainer, counts = _trl(corpus, watch.last, **settings), list[int]()
+    trainer, counts = _trl(corpus, chats, **settings), list[int]()
+    watch = w.Stopwatch(1, len(trainer.get_train_dataloader()))
+    trainer.args.max_steps = watch.last
     step = trainer.training_step
 
     def counting(model: Any, inputs: Any, *rest: Any) -> Any:
@@ -112,26 +113,25 @@ def trl_speed(corpus: str, warm_up: int, updates: int, **settings: Any) -> None:
 
 
 def trl_quality(corpus: str, updates: int, size: int) -> None:
-    order = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": size}
-    trainer = _trl(corpus, updates, **order)
+    trainer = _trl(corpus, updates * size, per_device_train_batch_size=size, max_steps=updates)
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     w.report(millinats=1000 * trainer.evaluate()["eval_loss"], before=1000 * before)
 
 
-def _trl(corpus: str, updates: int, **settings: Any) -> Any:
-    """From the very adapter that our run starts with. bf16 is far slower on this kind of CPU."""
+def _trl(corpus: str, chats: int, **settings: Any) -> Any:
+    """From the very adapter that our run starts with."""
     import datasets
     import trl
 
-    write_chats(corpus)
+    write_chats(corpus, chats)
     (task := CausalLM(**_task())).prepare()
     seed_generators("model", 1, device=torch.device("cpu"))
     model, tokenizer = task.model(), task.tokenizer
     assert _ANSWER in tokenizer.chat_template
     tokenizer.chat_template = tokenizer.chat_template.replace(_ANSWER, _MARKED)
     ours = {
-        "max_steps": updates,
+        "train_sampling_strategy": "sequential",
         "max_length": LENGTH,
         "assistant_only_loss": True,
         "learning_rate": RATE,

@@ -38,7 +38,8 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
     two, one = {"workers": 2, "threads": 1}, {"workers": 1, "threads": 2}
     gpu = {"corpus": train, "warm_up": 200, "updates": 1000, **one}
     gpt = {"corpus": train, "warm_up": 2, "updates": 10}
-    chats, packing = {"corpus": train, "warm_up": 2, "updates": 8}, {"packing": True}
+    chats = {"corpus": train, "chats": 48}
+    packing = chats | {"packing": True}
     tuning = {"corpus": train, "updates": 20, "size": 4}
     sharded = {"warm_up": 10, "updates": 10}
     window = {"corpus": train, "validation": str(validation)}
@@ -138,10 +139,12 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
         ),
         "chat": Group(
             {
-                "ours": ("chat:speed", chats | {"rows": 2}),
-                "TRL": ("chat:trl_speed", chats | packing | {"per_device_train_batch_size": 2}),
+                "ours, 2": ("chat:speed", chats | {"rows": 2}),
+                "TRL, 2": ("chat:trl_speed", packing | {"per_device_train_batch_size": 2}),
+                "ours, 1": ("chat:speed", chats | {"rows": 1}),
+                "TRL, 1": ("chat:trl_speed", packing | {"per_device_train_batch_size": 1}),
             },
-            [("ours", "TRL", "rate"), ("ours", "TRL", "megabytes")],
+            [(f"ours, {n}", f"TRL, {n}", key) for n in (2, 1) for key in ("rate", "megabytes")],
         ),
         "chat-loss": Group(
             {"ours": ("chat:quality", tuning), "TRL": ("chat:trl_quality", tuning)},

@@ -14,7 +14,7 @@ from distsess.tasks.causal_lm.batch import PaddedTexts
 
 _POSITIONS_AT_ONCE = 1024
 """Without gradients, so that a very long test document needs no more memory than a short one."""
-_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
+_LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 _FEWEST_TARGETS_AT_ONCE = 256  # or reading the output layer's weights would take most of the time
 
 
