@@ -1,7 +1,7 @@
 """Several documents in one row, and the proof that a model keeps them apart."""
 
-from bisect import bisect_left, insort
-from collections import Counter
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,7 +13,7 @@ from distsess.formats.text_mixture import Sample
 from distsess.tasks.causal_lm.batch import OPENS, lay_out
 from distsess.tasks.causal_lm.loss import Forward
 
-_ROWS_AT_ONCE = 2000
+_ROWS_AT_ONCE = 1000
 """Enough choice to fill rows well, in memory that does not grow with the file."""
 _TRIAL_LENGTHS = (6, 9)
 _COUNTED_FROM_THE_ROWS_START = ("attention_chunk_size", "floor_scale")
@@ -30,27 +30,47 @@ def packed(
         waiting.append(document)
         counts["positions_used"] += len(document) - 1
         if (taken := taken + len(document) - 1) >= _ROWS_AT_ONCE * room:
-            yield from _best_fit(waiting, room, counts)
+            yield from _filled(waiting, room, counts)
             waiting, taken = [], 0
-    yield from _best_fit(waiting, room, counts)
+    yield from _filled(waiting, room, counts)
 
 
-def _best_fit(documents: list[np.ndarray], room: int, counts: Counter[str]) -> Iterator[np.ndarray]:
-    """Longest first, each into the fullest row that has room for it."""
-    rows: list[list[int]] = []
-    gaps: list[tuple[int, int]] = []
-    for number in sorted(range(len(documents)), key=lambda at: -len(documents[at])):
-        size = len(documents[number]) - 1
-        if (at := bisect_left(gaps, (size, 0))) < len(gaps):
-            gap, row = gaps.pop(at)
-        else:
-            gap, row = room, len(rows)
-            rows.append([])
-        rows[row].append(number)
-        insort(gaps, (gap - size, row))
+def _filled(documents: list[np.ndarray], room: int, counts: Counter[str]) -> Iterator[np.ndarray]:
+    """Each row takes the longest document left, and those that best fill the rest of it."""
+    by_size: dict[int, list[int]] = defaultdict(list)
+    for number, document in enumerate(documents):
+        by_size[len(document) - 1].append(number)
+    sizes, rows = sorted(by_size), list[list[int]]()
+
+    def take(size: int) -> int:
+        if len(by_size[size]) == 1:
+            del sizes[bisect_left(sizes, size)]
+        return by_size[size].pop()
+
+    while sizes:
+        gap, first = room - sizes[-1], take(sizes[-1])
+        fitting = (sizes[at] for at in reversed(range(bisect_right(sizes, gap))))
+        choices = (size for size in fitting for _ in range(min(len(by_size[size]), gap // size)))
+        rows.append([first, *map(take, _closest_sum(choices, gap))])
     counts["positions"] += room * len(rows)
     for members in sorted(rows):  # by the file's order, so that the first rows are a fair sample
         yield joined([documents[number] for number in members])
+
+
+def _closest_sum(sizes: Iterable[int], most: int) -> list[int]:
+    """Those whose sum comes closest to `most` without passing it. Early ones are preferred."""
+    tried: list[tuple[int, int]] = []
+    sums, within = 1, (2 << most) - 1  # bit n is set if some of those so far add up to n
+    for size in sizes:
+        tried.append((size, sums))
+        if (sums := (sums | sums << size) & within) >> most:
+            break
+    chosen, left = [], sums.bit_length() - 1
+    for size, without_it in reversed(tried):
+        if not without_it >> left & 1:
+            chosen.append(size)
+            left -= size
+    return chosen
 
 
 def joined(documents: list[np.ndarray]) -> np.ndarray:

@@ -125,6 +125,12 @@ def test_rows_are_nearly_full_and_hold_every_document_once(monkeypatch):
     assert counts == {"positions_used": sum(used), "positions": 512 * len(rows)}
 
 
+def test_a_row_is_filled_exactly_where_longest_first_would_leave_a_gap():
+    documents = [np.zeros(size + 1, np.int32) for size in (5, 4, 3, 3, 3, 2)]
+    rows = [documents_of(row) for row in packing.packed(documents, 10, Counter())]
+    assert sorted([len(each) - 1 for each in row] for row in rows) == [[4, 3, 3], [5, 2, 3]]
+
+
 def test_mpt_is_given_no_more_than_it_can_read(tmp_path):
     folder = save_chat_model(tmp_path / "model", "mpt", max_seq_len=16)
     task = prepared_on(tmp_path, [{"text": "a" * 50}], folder)
