@@ -52,17 +52,18 @@ def cut_otherwise(
     folder: Folder, arrays: Mapping[str, Array], earlier: Iterable[Index]
 ) -> dict[str, tuple[Piece, ...]]:
     """The frozen tensors that hold this rank's rows as they are, in another number of pieces."""
+    shards = {name: array for name, array in arrays.items() if array.frozen and array.rows}
     stored: dict[str, list[Piece]] = {}
-    for index in earlier:
+    for index in earlier if shards else ():
         own = defaultdict(list)
-        for piece in index.pieces:
+        for piece in (piece for piece in index.pieces if piece.name in shards):
             own[piece.name].append(piece._replace(first_row=piece.first_row or 0))
         stored |= own
     found: dict[str, tuple[Piece, ...]] = {}
-    for name, array in arrays.items():
-        if not (array.frozen and array.rows and (pieces := tuple(stored.get(name, ())))):
+    for name, array in shards.items():
+        if not (pieces := tuple(stored.get(name, ()))):
             continue
-        first, dtype, shape = array.rows[0], pieces[0].dtype, pieces[0].shape
+        first, dtype, shape = array.first_row or 0, pieces[0].dtype, pieces[0].shape
         whole = (sum(piece.shape[0] for piece in pieces), *shape[1:]) if shape else ()
         is_cut_alike = any((p.shape, p.first_row) == (array.data.shape, first) for p in pieces)
         if (dtype, whole) == (array.dtype, array.whole_shape) and not is_cut_alike:
