@@ -8,6 +8,7 @@ from dataclasses import replace
 from distsess.config.keys import Config
 from distsess.control.events import Callback, Event, Started
 from distsess.control.result import Result
+from distsess.control.roster import Lost
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task
 from distsess.errors import ExplainedError, InputError, one_line
@@ -15,7 +16,6 @@ from distsess.feed.seeding import borrowed_generators
 from distsess.formats.parallel import spreading_over
 from distsess.launch.choice import Launcher, cluster_for_shards, launcher_for
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.messages import Lost
 from distsess.planning.attributes import noting_own_changes
 from distsess.planning.prepare import Prepared, prepare
 from distsess.planning.recipe import without_secrets

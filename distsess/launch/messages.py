@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from distsess.control.roster import Lost
 from distsess.errors import ExplainedError
 
 
@@ -26,18 +27,6 @@ class Stopping:
     """Rank 0 has found a request to stop, so its time to heed it has begun."""
 
     reason: str
-
-
-@dataclass(frozen=True)
-class Lost:
-    """The workers are gone, and new ones are being started."""
-
-    why: str
-
-
-@dataclass(frozen=True)
-class OutOfRestarts:
-    why: str
 
 
 @dataclass(frozen=True)

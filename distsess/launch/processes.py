@@ -15,11 +15,12 @@ import torch.distributed as dist
 from distsess.children import Child, GoneError, Parent, local_cores
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event
+from distsess.control.roster import Lost
 from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.group import Group, LostPeerError, join_group, use_interface_of
 from distsess.errors import RunError
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.messages import Lost, Stopping, deliver
+from distsess.launch.messages import Stopping, deliver
 from distsess.launch.remote import RemoteHost, announce_local_rank, pack
 from distsess.launch.watchdog import Pulse, Pulses
 from distsess.redaction import redact

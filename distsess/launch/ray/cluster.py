@@ -14,8 +14,9 @@ from ray._private.state import state as cluster_state
 from ray.exceptions import GetTimeoutError
 
 from distsess.control.events import Committed, Started
+from distsess.control.roster import Lost
 from distsess.errors import InputError, one_line
-from distsess.launch.messages import Lost, Notice
+from distsess.launch.messages import Notice
 from distsess.launch.ray.relay import RayRequest
 
 NODE_CHECK_SECONDS = 0.5

@@ -20,11 +20,12 @@ import distsess
 from distsess.children import Child, GoneError, local_cores
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event, Started
+from distsess.control.roster import Lost, OutOfRestarts
 from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
 from distsess.formats.parallel import Spread
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.messages import Lost, OutOfRestarts, Stopping, deliver
+from distsess.launch.messages import Stopping, deliver
 from distsess.launch.processes import local_threads
 from distsess.launch.ray.relay import Failed, RayRequest
 from distsess.launch.remote import pack

@@ -17,7 +17,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distsess.children import Parent
-from distsess.launch.messages import Lost, OutOfRestarts
+from distsess.control.roster import Lost, OutOfRestarts
 from distsess.launch.ray.cluster import NODE_CHECK_SECONDS, NodeWatch, connect
 from distsess.launch.ray.relay import Mailbox, Placement, RayRequest
 from distsess.launch.watchdog import Pulse, end_process_after

@@ -1,0 +1,286 @@
+"""Who trains together: the one authority that seats workers, at the start and after each loss.
+
+It lives beside the driver, so it outlasts any worker, and the two halves of a partition cannot both
+be seated. Like the coordinator it is pure: it takes news and the time, and leaves mail to deliver.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+SILENCE_SECONDS = 6.0
+"""How long a worker that the others miss may give no sign of life. Silence alone drops nobody,
+since native code may hold Python's lock for minutes."""
+
+LossCause = Literal["worker died", "worker hung", "worker cut off", "connection lost", "preempted"]
+
+
+class Standing(NamedTuple):
+    """How far a worker has got with a state that is whole. The greatest is the run's."""
+
+    commands: int
+    """How many it has received."""
+    changes: int
+    """How often its state has changed. Two workers with the same count have the same state."""
+
+
+# From a worker
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """It is in no group, and waits for a seat."""
+
+    host: str
+    door: str
+    """Where the others will find it, if it is to be rank 0."""
+    standing: Standing | None = None
+    fewest: int | None = None
+    """How many may train with it. None is all."""
+    trouble: str | None = None
+    """The error that took it out of its group."""
+    patience: float = 0.0
+    """Seconds that the others may still rightly need to follow it."""
+    saved: bool = False
+    """Its group has just committed all its work."""
+
+
+@dataclass(frozen=True)
+class Beat:
+    pass
+
+
+@dataclass(frozen=True)
+class Farewell:
+    """From rank 0, and then to every worker: the run is over."""
+
+
+# To a worker
+
+
+@dataclass(frozen=True)
+class Seating:
+    generation: int
+    rank: int
+    hosts: tuple[str, ...]
+    """By rank."""
+    door: str
+    source: int | None = None
+    """The rank whose state all go on from. With any doubt, they start over from the last commit."""
+    behind: tuple[int, ...] = ()
+    """The ranks that must copy it."""
+    trains: bool = True
+    """Or else they are too few, and only commit."""
+
+    @property
+    def size(self) -> int:
+        return len(self.hosts)
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """This generation has lost a worker, so nothing that waits for one will return."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class Summons:
+    """For rank 0: commit, and bring everyone back at the end of this leg."""
+
+    generation: int
+    to_rest: bool
+    """They may be ended next, so the commit must have landed."""
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    """The run has gone on without this worker. It must end, and its launcher should see to that."""
+
+
+# To the driver
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Training has broken off. `Started` follows when it goes on."""
+
+    why: str
+    cause: LossCause = "worker died"
+    rank: int | None = None
+    host: str | None = None
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Too few workers are left, and there is nothing more to save."""
+
+    present: int
+    needed: int
+
+
+@dataclass(frozen=True)
+class OutOfRestarts:
+    why: str
+
+
+class Roster:
+    """Members are known by any name that is never used again. Mail to None is for the driver."""
+
+    def __init__(self, size: int, max_restarts: int) -> None:
+        self._max_restarts, self._restarts = max_restarts, 0
+        self._generation, self._is_over = 0, False
+        self._mail: list[tuple[str | None, Any]] = []
+        self._gone: set[str] = set()
+        self._heard: dict[str, float] = {}
+        self._seated: dict[str, tuple[int, str]] = {}
+        """Those who are left of this generation, in their order, with their ranks and hosts."""
+        self._arrived: dict[str, Arrival] = {}
+        self.begin(size)
+
+    def begin(self, size: int) -> None:
+        """The launcher has ended every worker, and starts this many new ones."""
+        self._gone |= self._heard.keys()
+        self._heard, self._seated, self._arrived = {}, {}, {}
+        self._size = size
+        self._closing = self._is_broken = self._has_culprit = self._is_waiting = False
+        self._summons: Summons | None = None
+        self._deadline: float | None = None
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a new worker would find others there before it."""
+        return bool(self._seated)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """After `close`: every worker may now be ended, and no work is lost that could be saved."""
+        return self._is_over or (self._closing and self._seated.keys() <= self._arrived.keys())
+
+    def hear(self, member: str, message: Arrival | Beat | Farewell, now: float) -> None:
+        if member in self._gone or self._is_over:
+            self._mail.append((member, Farewell() if self._is_over else Dismissal()))
+            return
+        self._heard[member] = now
+        if isinstance(message, Farewell):
+            self._is_over = True
+            self._mail += [(each, message) for each in self._heard]
+        elif isinstance(message, Arrival):
+            self._arrived[member] = message
+            if member in self._seated:
+                self._deadline = max(self._deadline or now, now + message.patience)
+                if message.trouble:
+                    self._break()
+        self.tick(now)
+
+    def lose(self, member: str, why: str, now: float, cause: LossCause = "worker died") -> None:
+        """The launcher knows that it has ended."""
+        self._remove(member, why, cause)
+        self.tick(now)
+
+    def close(self, now: float) -> None:
+        """The launcher means to end every worker, as it must to change their number."""
+        self._closing = True
+        self.tick(now)
+
+    def tick(self, now: float) -> None:
+        """To be called every half second or so, too."""
+        if self._is_broken:
+            self._drop_the_missing(now)
+        if self._is_over or self._restarts > self._max_restarts:
+            return
+        if self._seated.keys() <= self._arrived.keys():
+            self._seat_those_here()
+        elif not self._is_broken and (self._closing or self._arrived.keys() - self._seated.keys()):
+            self._summon()
+
+    def mail(self) -> list[tuple[str | None, Any]]:
+        mail, self._mail = self._mail, []
+        return mail
+
+    def _break(self) -> None:
+        if not self._is_broken:
+            self._is_broken = True
+            self._mail += [(member, Alarm(self._generation)) for member in self._seated]
+
+    def _drop_the_missing(self, now: float) -> None:
+        for member in [member for member in self._seated if member not in self._arrived]:
+            if self._deadline is None:  # nobody has come who could go on without it
+                return
+            if now - self._heard[member] > SILENCE_SECONDS:
+                self._drop(member, "it does not answer", "worker cut off")
+            elif now > self._deadline:
+                self._drop(member, "it has made no progress within cluster.timeout", "worker hung")
+
+    def _drop(self, member: str, why: str, cause: LossCause) -> None:
+        self._mail.append((member, Dismissal()))
+        self._remove(member, why, cause)
+
+    def _remove(self, member: str, why: str, cause: LossCause) -> None:
+        if member in self._gone or self._is_over:
+            return
+        self._gone.add(member)
+        self._arrived.pop(member, None)
+        self._heard.pop(member, None)
+        if member in self._seated:
+            rank, host = self._seated.pop(member)
+            self._break()
+            self._report(Lost(why, cause, rank, host), counts=not self._has_culprit)
+            self._has_culprit = True
+        elif self._seated:  # a replacement that never took its seat
+            self._count(Lost(why, cause))
+        else:
+            self._report(Lost(why, cause), counts=True)
+
+    def _report(self, loss: Lost, counts: bool) -> None:
+        """Workers that are lost together, as with their node, cost one restart."""
+        self._mail.append((None, loss))
+        if counts:
+            self._count(loss)
+
+    def _count(self, loss: Lost) -> None:
+        self._restarts += loss.cause != "preempted"
+        if self._restarts > self._max_restarts:
+            self._mail.append((None, OutOfRestarts(loss.why)))
+
+    def _summon(self) -> None:
+        summons = Summons(self._generation, to_rest=self._closing)
+        if self._summons != summons:
+            self._summons = summons
+            self._mail.append((next(iter(self._seated)), summons))
+
+    def _seat_those_here(self) -> None:
+        veterans = [self._arrived[member] for member in self._seated]
+        if self._is_broken and not self._has_culprit:
+            self._has_culprit = True
+            trouble = next(arrival.trouble for arrival in veterans if arrival.trouble)
+            self._report(Lost(trouble, "connection lost"), counts=True)
+            if self._restarts > self._max_restarts:
+                return
+        needed = max((arrival.fewest or self._size for arrival in veterans), default=self._size)
+        trains = len(self._arrived) >= min(needed, self._size) and not self._closing
+        is_whole = bool(veterans) and all(arrival.standing for arrival in veterans)
+        if trains or (is_whole and not any(arrival.saved for arrival in veterans)):
+            self._seat(trains, is_whole)
+        elif veterans and not self._is_waiting:
+            self._is_waiting = True
+            self._mail.append((None, Waiting(len(self._arrived), needed)))
+
+    def _seat(self, trains: bool, is_whole: bool) -> None:
+        """Rank 0 keeps its place. Its heir is the last rank, which is likeliest to be elsewhere."""
+        members = list(self._seated)
+        if members and self._seated[members[0]][0] != 0:
+            members.insert(0, members.pop())
+        members += sorted(self._arrived.keys() - self._seated.keys())
+        arrivals = [self._arrived[member] for member in members]
+        standings = [arrival.standing for arrival in arrivals]
+        self._generation += 1
+        hosts = tuple(arrival.host for arrival in arrivals)
+        seating = Seating(self._generation, 0, hosts, arrivals[0].door, trains=trains)
+        if is_whole:
+            best = max(filter(None, standings))
+            behind = [r for r, at in enumerate(standings) if not at or at.changes != best.changes]
+            seating = replace(seating, source=standings.index(best), behind=tuple(behind))
+        self._mail += [(member, replace(seating, rank=r)) for r, member in enumerate(members)]
+        self._seated = {member: (rank, hosts[rank]) for rank, member in enumerate(members)}
+        self._arrived, self._deadline, self._summons = {}, None, None
+        self._is_broken = self._has_culprit = self._is_waiting = False
