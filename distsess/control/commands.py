@@ -74,11 +74,19 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class Regroup:
+    """Go back to the roster, which has a worker to add or means to end them all."""
+
+    to_rest: bool = False
+    """The last commit has landed, and holds all the work."""
+
+
+@dataclass(frozen=True)
 class Finish:
     pass
 
 
-Command = Train | Diagnose | Omit | Evaluate | Capture | Restore | Commit | Finish
+Command = Train | Diagnose | Omit | Evaluate | Capture | Restore | Commit | Regroup | Finish
 
 
 @dataclass(frozen=True)

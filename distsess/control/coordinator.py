@@ -18,6 +18,7 @@ from distsess.control.commands import (
     Finish,
     Leg,
     Omit,
+    Regroup,
     Restore,
     Step,
     Train,
@@ -49,8 +50,12 @@ class Coordinator:
         base_rate: float,
         cadences: Iterable[Duration] = (),
         loaded: int | None = 0,
+        unstored: Iterable[int] = (),
     ) -> None:
-        """`loaded` is the key of the weights that the replicas start with, if they have any."""
+        """`loaded` is the key of the weights that the replicas start with, if they have any.
+
+        A commit has all its snapshots. The state of a lost rank 0 may name `unstored` keys.
+        """
         self.plan, self.state = plan, state
         self.reporter = Reporter(plan, state, summarize, cadences)
         criterion = Criterion(plan.config.validation, statistic)
@@ -58,12 +63,13 @@ class Coordinator:
         self._skipper = Skipper(plan, state)
 
         # What follows describes these processes rather than the run, so no commit holds it.
-        self._loaded = loaded
-        self._captured = {0, *state.snapshots.values()}
+        self.loaded = loaded
+        self._captured = {0, *state.snapshots.values()} - {*unstored}
         self._passes: dict[tuple[int | None, str], list[Step]] = {}
         self._leg_lengths: dict[str | None, int] = {}
         self._commit_due = self._commit_now = self._ended = False
         self._interruption: str | None = None
+        self._regroup: Regroup | None = None
         self._halted: Diagnose | None = None  # unspent so far: after a kill it simply halts again
         self._failure: str | None = None  # raised once the work before it is committed
 
@@ -83,6 +89,8 @@ class Coordinator:
             return Finish() if ruined else self._commit(Commit("interrupted", self._interruption))
         if self._commit_now and not ruined:
             return self._commit(Commit("running"))
+        if self._regroup:
+            return self._regroup
         reason = finish_reason(self.plan, state)
         if ruined and (reason or judge.needs_centre()):
             at = state.progress
@@ -129,7 +137,7 @@ class Coordinator:
             case Capture():
                 events = self._diverged("some weights are not finite")
             case Restore(key):
-                self._loaded = key
+                self.loaded = key
             case Commit(state):
                 self._commit_due = self._commit_now = False
                 self._ended = state != "running"
@@ -160,6 +168,11 @@ class Coordinator:
 
     def interrupt(self, reason: str) -> None:
         self._interruption = reason
+
+    def regroup(self, command: Regroup | None) -> None:
+        """Has it given after the next commit. None withdraws it."""
+        self._commit_now |= command is not None and command != self._regroup
+        self._regroup = command
 
     def _settle(self, events: list[Event]) -> list[Event]:
         """Draws every conclusion that the state now allows."""
@@ -192,7 +205,7 @@ class Coordinator:
 
     def _on(self, key: int, command: Command) -> Command:
         """`command`, once the replicas hold the weights with this key."""
-        return command if self._loaded == key else Restore(key, key <= self.state.amended_at)
+        return command if self.loaded == key else Restore(key, key <= self.state.amended_at)
 
     def _commit(self, commit: Commit) -> Command:
         current = self.state.current
@@ -262,7 +275,7 @@ class Coordinator:
             spent, updates=spent.updates + updates, samples=spent.samples + samples
         )
         state.progress = start.after(samples, updates)
-        state.current = self._loaded = state.spent.updates
+        state.current = self.loaded = state.spent.updates
         self._judge.refresh_rate()
 
     def _spend_time(self, activity: str, seconds: float) -> None:
@@ -280,17 +293,17 @@ class Coordinator:
         return [*events, self.reporter.epoch_ended()] if ends_epoch else events
 
     def _evaluate(self, split: str) -> Evaluate:
-        done = self._passes.get((self._loaded, split), [])
+        done = self._passes.get((self.loaded, split), [])
         start = Progress().after(sum(batch.samples for batch in done), len(done))
         left = self.plan.evaluation(split).epoch_end(start).updates - start.updates
         return Evaluate(split, start, min(left, self._leg_lengths.get(split, 1)))
 
     def _evaluated_more(self, command: Evaluate, leg: Leg, seconds: float) -> list[Event]:
         self._pace(command.split, command.batches, seconds)
-        self._passes.setdefault((self._loaded, command.split), []).extend(leg.steps)
+        self._passes.setdefault((self.loaded, command.split), []).extend(leg.steps)
         if not leg.ends_stream and self._evaluate(command.split).batches:
             return []
-        batches = self._passes.pop((self._loaded, command.split))
+        batches = self._passes.pop((self.loaded, command.split))
         diverged = self._judge.take_pass(command.split, batches)
         return self._diverged(diverged) if diverged else []
 

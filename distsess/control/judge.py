@@ -27,7 +27,8 @@ class Judge:
         self._centre_rows: dict[str, Any] = {}
         self._last_pass: Progress | None = None
         if state.window and state.progress.updates < state.window.first:
-            state.window = None  # the budget may have changed since it was planned
+            # The budget may have changed. Not later, when a lost rank 0's leg may have reached it.
+            state.window = next_window(plan, state)
 
     @property
     def _window(self) -> Window:

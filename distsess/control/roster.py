@@ -20,10 +20,24 @@ class Standing(NamedTuple):
     commands: int
     """How many it has received."""
     changes: int
-    """How often its state has changed. Two workers with the same count have the same state."""
+    """How often the last of those has changed its state."""
+    digest: int
 
 
 # From a worker
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a worker brings to the next group. The defaults are a newcomer's."""
+
+    standing: Standing | None = None
+    fewest: int | None = None
+    """How many may train with it. None is all."""
+    trouble: str | None = None
+    """The error that took it out of its group."""
+    is_saved: bool = False
+    """Its group has just committed all its work."""
 
 
 @dataclass(frozen=True)
@@ -33,15 +47,7 @@ class Arrival:
     host: str
     door: str
     """Where the others will find it, if it is to be rank 0."""
-    standing: Standing | None = None
-    fewest: int | None = None
-    """How many may train with it. None is all."""
-    trouble: str | None = None
-    """The error that took it out of its group."""
-    patience: float = 0.0
-    """Seconds that the others may still rightly need to follow it."""
-    saved: bool = False
-    """Its group has just committed all its work."""
+    report: Report
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,8 @@ class Seating:
     """The ranks that must copy it."""
     trains: bool = True
     """Or else they are too few, and only commit."""
+    is_short: bool = False
+    """They are fewer than the launcher has started."""
 
     @property
     def size(self) -> int:
@@ -144,7 +152,6 @@ class Roster:
         self._size = size
         self._closing = self._is_broken = self._has_culprit = self._is_waiting = False
         self._summons: Summons | None = None
-        self._deadline: float | None = None
 
     @property
     def is_under_way(self) -> bool:
@@ -166,10 +173,8 @@ class Roster:
             self._mail += [(each, message) for each in self._heard]
         elif isinstance(message, Arrival):
             self._arrived[member] = message
-            if member in self._seated:
-                self._deadline = max(self._deadline or now, now + message.patience)
-                if message.trouble:
-                    self._break()
+            if member in self._seated and message.report.trouble:
+                self._break()
         self.tick(now)
 
     def lose(self, member: str, why: str, now: float, cause: LossCause = "worker died") -> None:
@@ -203,17 +208,12 @@ class Roster:
             self._mail += [(member, Alarm(self._generation)) for member in self._seated]
 
     def _drop_the_missing(self, now: float) -> None:
-        for member in [member for member in self._seated if member not in self._arrived]:
-            if self._deadline is None:  # nobody has come who could go on without it
-                return
+        """One that is stuck but can hear the alarm ends itself."""
+        missing = [member for member in self._seated if member not in self._arrived]
+        for member in missing if len(missing) < len(self._seated) else ():
             if now - self._heard[member] > SILENCE_SECONDS:
-                self._drop(member, "it does not answer", "worker cut off")
-            elif now > self._deadline:
-                self._drop(member, "it has made no progress within cluster.timeout", "worker hung")
-
-    def _drop(self, member: str, why: str, cause: LossCause) -> None:
-        self._mail.append((member, Dismissal()))
-        self._remove(member, why, cause)
+                self._mail.append((member, Dismissal()))
+                self._remove(member, "it does not answer", "worker cut off")
 
     def _remove(self, member: str, why: str, cause: LossCause) -> None:
         if member in self._gone or self._is_over:
@@ -249,17 +249,17 @@ class Roster:
             self._mail.append((next(iter(self._seated)), summons))
 
     def _seat_those_here(self) -> None:
-        veterans = [self._arrived[member] for member in self._seated]
+        veterans = [self._arrived[member].report for member in self._seated]
         if self._is_broken and not self._has_culprit:
             self._has_culprit = True
-            trouble = next(arrival.trouble for arrival in veterans if arrival.trouble)
+            trouble = next(each.trouble for each in veterans if each.trouble)
             self._report(Lost(trouble, "connection lost"), counts=True)
             if self._restarts > self._max_restarts:
                 return
-        needed = max((arrival.fewest or self._size for arrival in veterans), default=self._size)
+        needed = max((each.fewest or self._size for each in veterans), default=self._size)
         trains = len(self._arrived) >= min(needed, self._size) and not self._closing
-        is_whole = bool(veterans) and all(arrival.standing for arrival in veterans)
-        if trains or (is_whole and not any(arrival.saved for arrival in veterans)):
+        is_whole = bool(veterans) and all(each.standing for each in veterans)
+        if trains or (is_whole and not any(each.is_saved for each in veterans)):
             self._seat(trains, is_whole)
         elif veterans and not self._is_waiting:
             self._is_waiting = True
@@ -272,15 +272,16 @@ class Roster:
             members.insert(0, members.pop())
         members += sorted(self._arrived.keys() - self._seated.keys())
         arrivals = [self._arrived[member] for member in members]
-        standings = [arrival.standing for arrival in arrivals]
+        standings = [arrival.report.standing for arrival in arrivals]
         self._generation += 1
         hosts = tuple(arrival.host for arrival in arrivals)
-        seating = Seating(self._generation, 0, hosts, arrivals[0].door, trains=trains)
+        door, is_short = arrivals[0].door, len(members) < self._size
+        seating = Seating(self._generation, 0, hosts, door, trains=trains, is_short=is_short)
         if is_whole:
             best = max(filter(None, standings))
-            behind = [r for r, at in enumerate(standings) if not at or at.changes != best.changes]
+            behind = [r for r, at in enumerate(standings) if not at or at.digest != best.digest]
             seating = replace(seating, source=standings.index(best), behind=tuple(behind))
         self._mail += [(member, replace(seating, rank=r)) for r, member in enumerate(members)]
         self._seated = {member: (rank, hosts[rank]) for rank, member in enumerate(members)}
-        self._arrived, self._deadline, self._summons = {}, None, None
+        self._arrived, self._summons = {}, None
         self._is_broken = self._has_culprit = self._is_waiting = False

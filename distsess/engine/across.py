@@ -78,6 +78,7 @@ def gathering(serve: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
 
 
 def gather_over(group: Group, batch: DealtBatch, tensor: Tensor) -> Tensor:
+    group.has_gathered = True
     if batch.parts == 1:
         return tensor
     if len(set(batch.holders)) < batch.parts:

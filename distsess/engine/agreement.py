@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from distsess.engine.group import Group
+from distsess.engine.weights import word_sum
 from distsess.errors import RunError
-
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class Agreement:
-    """Buffers are left out: BatchNorm's rightly differ until rank 0's are sent round."""
+    """Buffers are left out, since rank 0's are sent round in each update."""
 
     def __init__(
         self, replicated: Callable[[], Mapping[str, Tensor]], group: Group, must_hold: bool
@@ -25,7 +24,7 @@ class Agreement:
         """On every rank together. Only rank 0 learns the outcome."""
         if self._group.size == 1 or not (parameters := self._replicated()):
             return
-        digests = torch.stack([_digest(p) for p in parameters.values()]).tolist()
+        digests = torch.stack([word_sum(p) for p in parameters.values()]).tolist()
         differing = {
             name: [rank for rank, digest in enumerate(ranks) if digest != ranks[0]]
             for name, *ranks in zip(parameters, *self._group.gather(digests), strict=True)
@@ -49,9 +48,3 @@ class Agreement:
             raise RunError(f"{message} This state was not stored.")
         self._warned = True
         logging.getLogger("distsess").warning("%s Rank 0's weights are the ones kept.", message)
-
-
-def _digest(tensor: Tensor) -> Tensor:
-    """The sum of its words: one pass, exact on any device, and changed by any one flipped bit."""
-    words = tensor.detach().reshape(-1).view(_WORDS[min(tensor.element_size(), 4)])
-    return words.sum(dtype=words.dtype).long()

@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,11 +16,13 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from distsess.engine import connections
 from distsess.engine.memory import empty
 from distsess.errors import RunError
 
 T = TypeVar("T")
-_COMMAND_BYTES = 1024
+_COMMAND_BYTES = 8192
+_SMALL_BYTES = 2**16
 _COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 _NCCL_OWN_FAULT = re.compile(
     r"ncclInvalid(Usage|Argument)|ncclUnhandledCudaError|creating shared memory|no socket interface"
@@ -34,24 +37,100 @@ class LostPeerError(RuntimeError):
 class Group:
     """Every rank calls the same methods in the same order. Any of them may raise `LostPeerError`.
 
-    Ranks are counted within the group, which need not be torch's default one.
+    Ranks are counted within the group, which need not be torch's default one. It is one object for
+    a worker's whole life, while its peers come and go.
     """
 
-    def __init__(
-        self, peers: dist.ProcessGroup | None = None, timeout: timedelta | None = None
-    ) -> None:
-        self._timeout = timeout
+    def __init__(self, peers: dist.ProcessGroup | None = None) -> None:
+        self._become(peers)
+        self._timeout: timedelta | None = None
+        self._made: list[Any] = []
+        """The process groups that it must destroy, torch's default one first."""
+        self._listeners: set[connections.Address] = set()
+        self.is_cut = torch.tensor(False, device="cpu")
+        """A tensor, so that a device can read it at its own pace."""
+        self._cutting = threading.Lock()
+        self.has_gathered = False
+        """The task has called `ds.gather`."""
+
+    def _become(self, peers: dist.ProcessGroup | None) -> None:
         self._peers: Any = peers
         self.rank, self.size = (0, 1) if peers is None else (peers.rank(), peers.size())
-        self._made_default = False
+
+    def join(
+        self, store: dist.Store, rank: int, size: int, own_gpus: bool, timeout: timedelta
+    ) -> None:
+        """NCCL needs a GPU for each rank; commands and sums go over gloo either way.
+
+        torch's default group is made too, and left to tasks that have collectives of their own.
+        """
+        backend, self._timeout = "cpu:gloo,cuda:nccl" if own_gpus else "gloo", timeout
+        self.is_cut = torch.tensor(False, device="cpu", pin_memory=own_gpus)
+        before = connections.listeners()
+        with self._collective():
+            try:
+                dist.init_process_group(backend, None, timeout, size, rank, store)
+            except RuntimeError:
+                _init_alone()  # only destroying a default group resets torch's count of groups
+                raise
+            finally:
+                self._made = [dist.group.WORLD]
+            if size > 1:
+                self._made.append(dist.new_group(backend=backend, timeout=timeout))
+                self._become(self._made[-1])
+        self._watch(connections.listeners() - before)
+
+    def _watch(self, mine: set[connections.Address]) -> None:
+        self._listeners = self._listeners | mine  # a new set, since another thread may be reading
+        if self.size > 1:
+            self._listeners = self._listeners | self.broadcast(set().union(*self.gather(mine)))
+            connections.probe(self._listeners)
+
+    def cut(self) -> None:
+        """Any thread may call it. Whatever waits on a peer then fails, and so does the peer."""
+        with self._cutting:
+            uses_nccl = not self.is_cut and self.is_cut.is_pinned()
+            self.is_cut.fill_(True)  # first, since an aborted NCCL kernel ends as if it had worked
+            connections.cut(self._listeners)
+            for peers in self._made if uses_nccl else ():
+                peers.abort()
+
+    def check(self) -> None:
+        """After waiting for a device: whether what it has exchanged can be trusted."""
+        if self.is_cut:
+            raise LostPeerError("a worker was lost")
+
+    def leave(self) -> None:
+        """It is then one rank alone."""
+        connections.cut(self._listeners)
+        made, self._made, self._listeners = self._made, [], set()
+        self._become(None)
+        self.is_cut = torch.tensor(False, device="cpu")
+        if made and made[0] is dist.group.WORLD:
+            dist.destroy_process_group()
+
+    def close(self) -> None:
+        """Peers are left connected, or one that fails would have the others regroup without it."""
+        if self.size == 1:  # perhaps in the caller's own process, which may want another group
+            self.leave()
+
+    @property
+    def has_other_users(self) -> bool:
+        """Whether code that is not ours has run a collective, or has made a group."""
+        if self._peers is None or not self._made:
+            return False
+        used = self._made[0]._get_sequence_number_for_group()
+        return bool(used or dist.get_pg_count() > len(self._made))
 
     def twin(self) -> "Group":
         """The same ranks again, for another thread and for values in host memory."""
         if self.size == 1:
             return Group()
-        ranks, wait = dist.get_process_group_ranks(self._peers), self._timeout
-        with _collective():
-            return Group(dist.new_group(ranks, wait, "gloo"), wait)
+        ranks, before = dist.get_process_group_ranks(self._peers), connections.listeners()
+        with self._collective():
+            twin = Group(dist.new_group(ranks, self._timeout, "gloo"))
+        self._watch(connections.listeners() - before)
+        return twin
 
     def mesh(self, device: torch.device) -> Any:
         """For DTensors, which need a process group even on one rank."""
@@ -59,15 +138,11 @@ class Group:
 
         if self._peers is None:
             use_interface_of("127.0.0.1")
-            self._made_default = not dist.is_initialized()
-            if self._made_default:
-                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            if not dist.is_initialized():
+                _init_alone()
+                self._made = [dist.group.WORLD]
             self._peers = dist.new_group([dist.get_rank()], use_local_synchronization=True)
         return DeviceMesh.from_group(self._peers, device.type)
-
-    def close(self) -> None:
-        if self._made_default:  # in the caller's own process, which may want to make another
-            dist.destroy_process_group()
 
     def broadcast(self, value: T | None, source: int = 0) -> T:
         """That rank's `value`. A small one costs a single collective, not torch's two."""
@@ -88,24 +163,40 @@ class Group:
             return [value]
         message = pickle.dumps(value)  # here, since a value's own fault is no lost peer
         messages: list[Any] = [None] * self.size if self.rank == 0 else []
-        with _collective():
+        with self._collective():
             dist.gather_object(message, messages or None, group=self._peers, group_dst=0)
         return list(map(pickle.loads, messages))
 
     def broadcast_tensors(self, tensors: Iterable[Tensor], source: int = 0) -> None:
-        for tensor in tensors if self.size > 1 else ():
-            # As bytes, because the backends do not know every type.
-            dense = tensor.detach().contiguous()
-            data = dense.reshape(-1).view(torch.uint8)
-            with _collective():
-                dist.broadcast(data, group=self._peers, group_src=source)
-            if dense.data_ptr() != tensor.data_ptr():
-                tensor.detach().copy_(dense)
+        """Small ones travel together. All are on one device."""
+        small = []
+        for tensor in map(Tensor.detach, tensors if self.size > 1 else ()):
+            if tensor.nbytes < _SMALL_BYTES:
+                small.append(tensor)
+            else:
+                self._broadcast_as_one([tensor], source)
+        if small:
+            self._broadcast_as_one(small, source)
+
+    def _broadcast_as_one(self, tensors: list[Tensor], source: int) -> None:
+        # As bytes, because the backends do not know every type.
+        dense = [tensor.contiguous() for tensor in tensors]
+        pieces = [each.reshape(-1).view(torch.uint8) for each in dense]
+        data = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        with self._collective():
+            dist.broadcast(data, group=self._peers, group_src=source)
+        if self.rank == source:
+            return
+        if len(pieces) > 1:
+            torch._foreach_copy_(pieces, data.split(list(map(len, pieces))))
+        for tensor, copy in zip(tensors, dense, strict=True):
+            if copy.data_ptr() != tensor.data_ptr():
+                tensor.copy_(copy)
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place."""
         if self.size > 1:
-            with _collective():
+            with self._collective():
                 dist.all_reduce(tensor, group=self._peers)
         return tensor
 
@@ -120,13 +211,13 @@ class Group:
         received = empty(rows.shape, rows.dtype, rows.device)
         if not rows.is_contiguous():
             rows = empty(rows.shape, rows.dtype, rows.device).copy_(rows)
-        with _collective():
+        with self._collective():
             dist.all_to_all_single(received, rows, group=self._peers)
         return received
 
     def gather_rows(self, rows: Tensor, mine: Tensor) -> None:
         """Fills row r with rank r's. `mine` must be this rank's row itself."""
-        with _collective():
+        with self._collective():
             if rows.is_cuda:
                 dist.all_gather_single(rows.view(-1), mine, group=self._peers)
                 return
@@ -140,7 +231,7 @@ class Group:
 
     def scatter_sum(self, mine: Tensor, rows: Tensor) -> None:
         """Fills `mine` with the sum of every rank's row for this one."""
-        with _collective():
+        with self._collective():
             dist.reduce_scatter_single(mine, rows.view(-1), group=self._peers)
 
     def trade(self, outgoing: Mapping[int, Tensor], awaited: Mapping[int, Tensor]) -> list[Tensor]:
@@ -151,7 +242,7 @@ class Group:
         me, peers = self.rank, self._peers
         inbox = {rank: torch.empty(t.shape, dtype=t.dtype) for rank, t in awaited.items()}
         outbox = {rank: t.detach().cpu().contiguous() for rank, t in outgoing.items()}
-        with _collective():
+        with self._collective():
             receipts = [
                 dist.irecv(t, group=peers, group_src=r) for r, t in inbox.items() if r != me
             ]
@@ -178,6 +269,22 @@ class Group:
             wrapped.register_comm_hook((_COMPRESSORS[compression], self._peers), _compress)
         return wrapped
 
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        """Around a call that runs no other code, so that only the transport can fail."""
+        self.check()
+        try:
+            yield
+        except RuntimeError as error:
+            # gloo raises the plain class. A device's own faults have subclasses, and are final.
+            if type(error) is RuntimeError or isinstance(error, dist.DistError):
+                raise _named(error) from error
+            raise
+
+
+def _init_alone() -> None:
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
 
 def _compress(
     state: tuple[Callable[..., Any], dist.ProcessGroup], bucket: dist.GradBucket
@@ -187,17 +294,6 @@ def _compress(
     return hook(peers, bucket)  # type: ignore[no-any-return]
 
 
-def join_group(store: dist.Store, rank: int, size: int, own_gpus: bool, timeout: float) -> Group:
-    """NCCL needs a GPU for each rank; commands and sums go over gloo either way.
-
-    torch's default group is made too, and left to tasks that have collectives of their own.
-    """
-    backend, wait = "cpu:gloo,cuda:nccl" if own_gpus else "gloo", timedelta(seconds=timeout)
-    with naming_lost_peers():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=wait)
-        return Group(dist.new_group(backend=backend, timeout=wait) if size > 1 else None, wait)
-
-
 def use_interface_of(address: str) -> None:
     """Left alone, gloo listens wherever the host name resolves, which may be anywhere."""
     for name, entries in psutil.net_if_addrs().items():
@@ -205,18 +301,6 @@ def use_interface_of(address: str) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             if address == "127.0.0.1":
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
-
-
-@contextmanager
-def _collective() -> Iterator[None]:
-    """Around a call that runs no other code, so that its failure can only be the transport's."""
-    try:
-        yield
-    except RuntimeError as error:
-        # gloo raises the plain class. A device's own faults have subclasses, and are not retried.
-        if type(error) is RuntimeError or isinstance(error, dist.DistError):
-            raise _named(error) from error
-        raise
 
 
 @contextmanager

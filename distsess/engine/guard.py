@@ -27,7 +27,10 @@ class Guard:
         device: torch.device,
         peaks: spikes.Peaks | None,
         hooked: bool = False,
+        is_cut: Tensor | None = None,
     ) -> None:
+        """`is_cut` is the group's flag. Once it is set, a gradient may be anything."""
+        self._is_cut = is_cut
         self.runs_ahead = runs_ahead(device) and not hooked  # a hook must not see a dead update
         self.halted = torch.zeros((), dtype=torch.bool, device=device)
         self._buffers = buffers
@@ -52,9 +55,18 @@ class Guard:
             within = levels < (limits.where(limits > 0, math.inf) if warm else math.inf)
             self._peaks = levels.maximum(spikes.DECAY * self._peaks)
         self.halted = self.halted | ~within.all()
+        if self._is_cut is not None:  # read when the device gets here, after this update's exchange
+            self.halted = self.halted | self._is_cut.to(self.halted.device, non_blocking=True)
         self._rows.append(row)
         self._halts.append(self.halted)
         return self.halted
+
+    def abandon(self, updates: int, has_begun_another: bool) -> list[list[float]]:
+        """After a lost peer: as `finish`, for a leg that has run this many whole updates."""
+        del self._rows[updates:], self._halts[updates:]
+        if has_begun_another:
+            self._buffers.put_back()
+        return self.finish()[0] if updates else []
 
     def finish(self) -> tuple[list[list[float]], SkipCause | None]:
         """The |mean loss| and the norm of each update that was taken, and why the next was not."""

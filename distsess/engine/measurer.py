@@ -82,10 +82,9 @@ class Measurer(torch.nn.Module):
         """Makes the call, for a strategy that must get the model ready."""
         self.model = build(task, config, seed, device)
         buffers, stored = dict(self.named_buffers()), self.state_dict()
+        # Not caches that no snapshot holds, which may differ between ranks, or exotic constants.
         shared = [name for name, buffer in buffers.items() if name in stored and _is_plain(buffer)]
         self._owners = {name: self.get_submodule(name.rpartition(".")[0]) for name in shared}
-        self.unshared_buffers = [name for name in buffers if name not in shared]
-        """Caches that no snapshot holds, which may differ between ranks, and exotic constants."""
         self.gives_rows = False
         self._rows: dict[str, Rows] = {}
 

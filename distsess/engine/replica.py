@@ -2,7 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, TypeVar
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -10,19 +13,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from distsess.control.commands import Diagnose, Diagnosis, Evaluate, Leg, Omit, Step, Train
 from distsess.control.plan import Plan
 from distsess.control.spikes import batch_weight
-from distsess.control.sums import Sums, added
 from distsess.control.timeline import Progress
 from distsess.control.weights import Weights
 from distsess.engine.agreement import Agreement
 from distsess.engine.buffers import KeptBuffers
 from distsess.engine.datasets import Data, source_of
 from distsess.engine.diagnoser import Diagnoser
-from distsess.engine.group import Group
+from distsess.engine.group import Group, LostPeerError
 from distsess.engine.guard import Guard
 from distsess.engine.hook import Hook
-from distsess.engine.measurer import on_host, whole_batch
+from distsess.engine.measurer import whole_batch
+from distsess.engine.scoreboard import Score, Scoreboard
 from distsess.engine.strategy import strategy_for
 from distsess.engine.task import Task
+from distsess.engine.undo import Undo
 from distsess.engine.weights import check_storable
 from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.loader import TrainingBatches
@@ -30,7 +34,25 @@ from distsess.feed.seeding import seed_generators
 from distsess.feed.source import Epoch, StreamSource
 from distsess.feed.stream_reader import Rank
 
-T = TypeVar("T")
+
+class _Update(NamedTuple):
+    size: int
+    weight: float
+    ends_stream: bool
+    score: Score
+
+
+@dataclass
+class _OpenLeg:
+    """A leg of training as far as it has got."""
+
+    start: Progress
+    guard: Guard
+    updates: list[_Update] = field(default_factory=list)
+    last: DealtBatch | None = None
+    is_in_update: bool = False
+    seconds: float = 0.0
+    data_seconds: float = 0.0
 
 
 class Replica:
@@ -45,16 +67,18 @@ class Replica:
         still_alive: Callable[[], None] = lambda: None,
     ) -> None:
         config, self._plan, self.group = plan.config, plan, group
-        self._strategy = strategy_for(config, group.size)(plan, task, hooks, group, device)
+        self._strategy = strategy_for(config)(plan, task, hooks, group, device)
         self.measurer, self.state = self._strategy.measurer, self._strategy.state
         self.model = self.measurer.model
         self._forget_buffers()
         self.agreement = Agreement(self._strategy.replicated, group, must_hold=config.reproducible)
-        self._is_storable = False
+        self._scoreboard, self._undo = Scoreboard(group, device), Undo(self.state, self.measurer)
+        self._is_storable = self._is_in_hooks = False
+        self._leg: _OpenLeg | None = None
 
         epoch = Epoch(datasets["train"], plan.seed)
         rank = Rank(
-            group.rank,
+            lambda: group.rank,
             group.each_ranks,
             still_alive,
             lambda state: check_storable({"state": state}),
@@ -74,6 +98,7 @@ class Replica:
             return Dealer(source, purpose, config.batch.micro_size, *share)
 
         self._training = dealer("train", "train")
+        self._evaluation = {split: dealer(split, "evaluate") for split in datasets}
         self._batches = TrainingBatches(
             self._training,
             plan.training,
@@ -81,52 +106,98 @@ class Replica:
             device.type == "cuda",
             config.cluster.max_restarts,
         )
-        self._evaluation = {split: dealer(split, "evaluate") for split in datasets}
+
+    def regroup(self, source: int | None = None) -> None:
+        """Fits it to its group as that now is. `source` is the rank whose state all have taken."""
+        group = self.group
+        share: dict[str, Any] = {"rank": group.rank, "workers": group.size}
+        self._training = replace(self._training, **share)
+        self._evaluation = {split: replace(d, **share) for split, d in self._evaluation.items()}
+        self._batches.deal_by(self._training)
+        self._scoreboard.names = group.broadcast(self._scoreboard.names, source or 0)
+        self._strategy.regroup(is_new=source is None)
+
+    def description(self) -> dict[str, Any]:
+        """As `Started` has it."""
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        frozen = parameters - sum(parameter.numel() for parameter in self.state.trained)
+        return {"device": self.measurer.device.type, "parameters": parameters, "frozen": frozen}
 
     def train(self, command: Train) -> Leg:
         self.measurer.train()
-        guard = Guard(self._buffers, self.measurer.device, command.peaks, bool(self.state.hooks))
-        sizes, rows, data_seconds = [], [], 0.0
-        asked = time.perf_counter()
+        is_cut = self.group.is_cut if self.group.size > 1 else None
+        hooked = bool(self.state.hooks)
+        guard = Guard(self._buffers, self.measurer.device, command.peaks, hooked, is_cut)
+        self._leg = leg = _OpenLeg(command.start, guard)
+        began = asked = time.perf_counter()
         for batch in self._batches.take(command.start, command.sample_budget, command.updates):
-            data_seconds += time.perf_counter() - asked
-            weight = batch_weight(self._plan.training, batch.start, batch.size)
-            rows.append(self._update(batch, command.scale, guard, weight))
-            sizes.append((batch.size, weight, batch.ends_stream))
+            leg.data_seconds += time.perf_counter() - asked
+            leg.last, leg.is_in_update = batch, True
+            leg.updates.append(self._update(batch, command.scale, guard))
+            asked = time.perf_counter()
+            leg.is_in_update, leg.seconds = False, asked - began
             if not guard.runs_ahead and guard.halted:
                 break
-            asked = time.perf_counter()
-        if not sizes:
+        if not leg.updates:
+            self._leg = None
             return Leg([], ends_stream=True)
         taken, halted = guard.finish()
-        done = sum(size for size, *_ in sizes[: len(taken)])
-        self._training.source.settle(command.start.position + done)
+        self.group.check()
         if taken and not self._is_storable:  # now, and not after minutes of work
             self.state.check_storable()
             self._is_storable = True
-        mine = [list(map(on_host, parts)) for parts in rows[: len(taken)]]
-        totals = map(added, self._by_batch(mine))
-        steps = [
-            Step(size, sums, norm, (loss * weight, norm * weight))
-            for (size, weight, _), sums, (loss, norm) in zip(sizes, totals, taken, strict=False)
-        ]
-        size, _, ends_stream = sizes[len(taken) if halted else -1]
-        return Leg(steps, data_seconds, halted, size if halted else None, ends_stream)
+        steps, self._leg = self._steps(leg, taken), None
+        last = leg.updates[len(taken) if halted else -1]
+        return Leg(steps, leg.data_seconds, halted, last.size if halted else None, last.ends_stream)
 
-    def _update(self, batch: DealtBatch, scale: float, guard: Guard, weight: float) -> list[Sums]:
-        """One whole update. Returns this rank's sums."""
+    def _update(self, batch: DealtBatch, scale: float, guard: Guard) -> _Update:
+        """One whole update. No collective follows its step, so it is taken whole or not at all."""
         self.model.zero_grad()
-        self._run_hooks("before_update", batch.start)
+        with self._undo.around_hooks() if self._plan.config.cluster.most > 1 else nullcontext():
+            self._run_hooks("before_update", batch.start)
         guard.before_update()
-        rows = self._strategy.backward(batch)
-        loss, count = self._whole_loss(batch, rows)
+        score = self._scoreboard.post(batch, self._strategy.backward(batch))
+        loss, count = score.loss
         mean = self._strategy.mean_gradient(batch, count)
+        weight = batch_weight(self._plan.training, batch.start, batch.size)
         idle = guard.halts(loss, count, mean.norm, weight) | (count == 0)
         rate_factor = self._plan.rates.factor(batch.start) * scale
         self._strategy.step(batch, mean, rate_factor, idle, guard.runs_ahead)
         if self.state.hooks and not guard.halted:
             self._run_hooks("after_update", batch.start.after(batch.size))
-        return rows
+        return _Update(batch.size, weight, batch.ends_stream, score)
+
+    def _steps(self, leg: _OpenLeg, taken: list[list[float]]) -> list[Step]:
+        updates = leg.updates[: len(taken)]
+        totals = self._scoreboard.totals([update.score for update in updates])
+        self._training.source.settle(leg.start.position + sum(each.size for each in updates))
+        return [
+            Step(update.size, sums, norm, (loss * update.weight, norm * update.weight))
+            for update, sums, (loss, norm) in zip(updates, totals, taken, strict=True)
+        ]
+
+    def salvage(self) -> tuple[Leg, float] | None:
+        """After a lost peer: goes back to the last whole update, unless that is in doubt.
+
+        Returns what a leg of training had done by then, and in how many seconds.
+        """
+        leg, self._leg = self._leg, None
+        if self._is_in_hooks:
+            return None
+        if not (leg and leg.last):
+            return Leg([]), 0.0
+        taken = leg.guard.abandon(len(leg.updates), leg.is_in_update)
+        self.model.zero_grad()
+        if leg.is_in_update or len(taken) < len(leg.updates):
+            hooks = partial(self._run_hooks, "before_update", leg.last.start)
+            if not self._undo.succeeds(leg.last, hooks):
+                return None
+        try:
+            steps = self._steps(leg, taken)
+        except LostPeerError:  # a sum with a new name, of which the lost rank had its part
+            return None
+        ends_stream = bool(taken) and leg.updates[len(taken) - 1].ends_stream
+        return Leg(steps, min(leg.data_seconds, leg.seconds), ends_stream=ends_stream), leg.seconds
 
     def omit(self, command: Omit) -> None:
         self._run_hooks("before_update", command.start)
@@ -135,17 +206,11 @@ class Replica:
         if self.state.hooks:
             self.measurer.train()  # each time, so that where a leg begins cannot matter
             seed_generators(moment, self._plan.seed, progress.updates, device=self.measurer.device)
+            self._is_in_hooks = True
             with self._strategy.for_users_code():
                 for hook in self.state.hooks:
                     getattr(hook, moment)(self.model, progress)
-
-    def _whole_loss(self, batch: DealtBatch, rows: list[Sums]) -> tuple[torch.Tensor, ...]:
-        # A row for each micro-batch: adding zeros is exact, so the deal cannot change the sum.
-        table = torch.zeros(batch.parts, 2, dtype=torch.float64, device=self.measurer.device)
-        for part, sums in zip(batch.mine, rows, strict=False):
-            table[part, 0].fill_(sums["loss"].total)  # assigning a number would wait for a GPU
-            table[part, 1].fill_(sums["loss"].count)
-        return self.group.add_up(table).sum(0).unbind()
+            self._is_in_hooks = False
 
     def diagnose(self, command: Diagnose, still_alive: Callable[[], None]) -> Diagnosis:
         with self.state.keeping_flags():
@@ -154,8 +219,6 @@ class Replica:
             ).diagnosis()
 
     def evaluate(self, command: Evaluate) -> Leg:
-        if command.start.updates == 0:
-            self.group.broadcast_tensors(self.measurer.stored_buffers().values())
         timeline, dealer = self._plan.evaluation(command.split), self._evaluation[command.split]
         ends_stream = True  # also if no batch is left
 
@@ -168,12 +231,9 @@ class Replica:
         with self.state.evaluating():
             mine = self.measurer.evaluate(batches())
             self._strategy.rest()
-        return Leg(list(map(whole_batch, self._by_batch(mine))), ends_stream=ends_stream)
-
-    def _by_batch(self, mine: list[list[T]]) -> list[list[T]]:
-        """Each batch's micro-batches from all ranks, on rank 0. Other ranks get nothing."""
-        by_batch = zip(*self.group.gather(mine), strict=True)
-        return [[part for parts in ranks for part in parts] for ranks in by_batch]
+        by_batch = zip(*self.group.gather(mine), strict=True)  # on rank 0, and elsewhere nothing
+        steps = [whole_batch([part for parts in ranks for part in parts]) for ranks in by_batch]
+        return Leg(steps, ends_stream=ends_stream)
 
     def restore(self, weights: Weights, amended: bool) -> None:
         self.state.restore(weights, amended)

@@ -19,6 +19,7 @@ from distsess.engine.task import Task
 from distsess.engine.weights import (
     captured,
     check_storable,
+    digest_of,
     load_model,
     name_in_state,
     own_copy,
@@ -99,6 +100,15 @@ class TrainState:
         frozen, state = set(self._frozen.values()), self.model.state_dict(keep_vars=True)
         changing = {n: v for n, v in state.items() if isinstance(v, Tensor) and v not in frozen}
         return set(self._not_finite(changing)) <= self._never_finite
+
+    def flags(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._parameters.values()]
+
+    def digest(self) -> int:
+        """Equal for equal states, however far ahead their streams have been read."""
+        parts = {"model": self.model.state_dict(), **self._other_parts()}
+        parts["training"].pop("streams", None)
+        return digest_of(parts)
 
     def capture(self, lend: Lender = new_memory) -> Weights:
         """A copy in host memory of all that this rank holds."""

@@ -40,7 +40,12 @@ class Strategy(ABC):
         self.measurer = Measurer(task, plan.config, plan.seed, device, group, self.build_model)
         self.state = TrainState(task, self.measurer.model, optimizer_config(plan.config), hooks)
         self._stepper = Stepper(self.state.optimizers, plan.config.optimizer)
-        group.broadcast_tensors(self.replicated().values())
+
+    def regroup(self, is_new: bool) -> None:
+        """Before the first command in each group. If the model `is_new`, rank 0's is the one."""
+        if is_new:
+            self.group.broadcast_tensors(self.replicated().values())
+            self.group.broadcast_tensors(self.measurer.stored_buffers().values())
 
     def build_model(
         self, task: Task, config: Config, seed: int, device: torch.device
@@ -109,51 +114,56 @@ class Strategy(ABC):
         return [p.grad for p in self.measurer.parameters() if p.grad is not None]
 
 
-def strategy_for(config: Config, workers: int) -> type[Strategy]:
+def strategy_for(config: Config) -> type[Strategy]:
     if config.cluster.sharding:
         from distsess.engine.sharding.strategy import Sharded  # FSDP takes long to import
 
         return Sharded
-    if config.reproducible:
-        return FixedTree
-    return Alone if workers == 1 else AllReduce
-
-
-class Alone(Strategy):
-    def backward(self, batch: DealtBatch) -> list[Sums]:
-        rows: list[Sums] = [{} for _ in batch.mine]
-        for part, sums in zip(batch.mine, rows, strict=True):
-            torch.autograd.backward(self.measurer(batch, part, sums))
-        self.state.adopt_thawed()
-        return rows
+    return FixedTree if config.reproducible else AllReduce
 
 
 class AllReduce(Strategy):
-    """DistributedDataParallel, which overlaps the exchange with the backward pass."""
+    """DistributedDataParallel, which overlaps the exchange with the backward pass.
 
-    def __init__(
-        self, plan: Plan, task: Task, hooks: Sequence[Hook], group: Group, device: torch.device
-    ) -> None:
-        super().__init__(plan, task, hooks, group, device)
-        self._narrow = plan.config.cluster.compression == "fp16"
-        self._module: Any = None
+    One rank alone has nothing to exchange, and no `_module`.
+    """
+
+    _module: Any = None
+    _narrow = False
+
+    def regroup(self, is_new: bool) -> None:
+        super().regroup(is_new)
+        self._narrow = self._config.cluster.compression == "fp16" and self.group.size > 1
         self._wrap()
 
     def _wrap(self) -> None:
         """DDP exchanges what is trainable as it is made, so thawing calls for a new one."""
         if self._module:
             self._module._remove_autograd_hooks()
+            self._module = None
+        if self.group.size == 1:
+            return
         measurer, self._wrapped = self.measurer, self.state.trained
         flags = [parameter.requires_grad for parameter in self._wrapped]
         for parameter in self._wrapped:
             parameter.requires_grad_(True)
         ignore = DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
-        ignore(measurer, measurer.unshared_buffers)  # type: ignore[no-untyped-call]
+        ignore(measurer, [*dict(measurer.named_buffers(remove_duplicate=False))])  # type: ignore[no-untyped-call]
         self._module = self.group.data_parallel(measurer, self._config.cluster.compression)
         for parameter, flag in zip(self._wrapped, flags, strict=True):
             parameter.requires_grad_(flag)
 
     def backward(self, batch: DealtBatch) -> list[Sums]:
+        return self._together(batch) if self._module else self._alone(batch)
+
+    def _alone(self, batch: DealtBatch) -> list[Sums]:
+        rows: list[Sums] = [{} for _ in batch.mine]
+        for part, sums in zip(batch.mine, rows, strict=True):
+            torch.autograd.backward(self.measurer(batch, part, sums))
+        self.state.adopt_thawed()
+        return rows
+
+    def _together(self, batch: DealtBatch) -> list[Sums]:
         self.state.adopt_thawed()
         if list(map(id, self.state.trained)) != list(map(id, self._wrapped)):
             self._wrap()
@@ -168,6 +178,8 @@ class AllReduce(Strategy):
                 _backward(loss * 0 if batch.idle else loss)
         for parameter in self.state.adopt_thawed():  # by the forward pass, so DDP knew nothing
             self._average(parameter)
+        # DDP would send them as the next update begins, which rank 0 may not live to see.
+        self.group.broadcast_tensors(self.measurer.stored_buffers().values())
         return [] if batch.idle else rows
 
     def _average(self, parameter: torch.Tensor) -> None:
@@ -182,6 +194,8 @@ class AllReduce(Strategy):
 
     def _unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
         """After `backward`, DDP would count them as used."""
+        if not self._module:
+            return super()._unshared(loss)
         parameters = [p for p in self.measurer.parameters() if p.requires_grad]
         found = torch.autograd.grad(loss, parameters, allow_unused=True)
         return [gradient for gradient in found if gradient is not None]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Mapping
 from functools import cache
@@ -11,11 +12,13 @@ from urllib.parse import quote
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
+from xxhash import xxh3_64_intdigest
 
 from distsess.control.weights import Array, Lender, Weights, empty_arrays, new_memory
 from distsess.engine.shards import from_rows, is_cut_by_rows, is_sharded, local, mesh_of, own_rows
 from distsess.errors import InputError
 
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
@@ -64,6 +67,20 @@ def _identity(tensor: Any) -> tuple[int, torch.Size, object, torch.dtype, tuple[
 def check_storable(state: Mapping[str, Any]) -> None:
     for part, value in state.items():
         _encode(value, part, {})
+
+
+def digest_of(state: Mapping[str, Any]) -> int:
+    tensors: dict[str, torch.Tensor] = {}
+    structure = _encode(state, "", tensors)
+    sums = {path: int(word_sum(tensor)) for path, tensor in tensors.items()}
+    return xxh3_64_intdigest(json.dumps([structure, sums], sort_keys=True).encode())
+
+
+def word_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """One pass, exact on any device, and changed by any one flipped bit."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    words = flat.view(_WORDS[min(tensor.element_size(), 4)])
+    return words.sum(dtype=words.dtype).long()
 
 
 def unpacked(weights: Weights, part: str, mesh: Any = None) -> Any:

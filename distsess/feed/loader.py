@@ -39,6 +39,10 @@ class TrainingBatches:
             self._next = (start, budget)
             yield batch
 
+    def deal_by(self, dealer: Dealer) -> None:
+        self.close()
+        self._dealer = dealer
+
     def close(self) -> None:
         pool, self._pool, self._stream, self._next = self._pool, None, iter(()), None
         if pool:

@@ -27,6 +27,7 @@ SEED_IT = (
     "of dataset(), and keep the data as they are."
 )
 _SECONDS_BETWEEN_SIGNS = 0.5
+_SEEKING = -1
 _COSTLY_SECONDS, _PAUSE = 0.02, 50
 """A bookmark that takes longer is followed by so many times that without one."""
 
@@ -35,7 +36,7 @@ _COSTLY_SECONDS, _PAUSE = 0.02, 50
 class Rank:
     """What reading a stream needs of the rank that does it. The defaults are for one alone."""
 
-    number: int = 0
+    number: Callable[[], int] = lambda: 0
     each_ranks: Callable[[int], list[int]] = lambda own: [own]
     still_alive: Callable[[], None] = lambda: None
     check_storable: Callable[[Any], None] = lambda state: None
@@ -58,19 +59,33 @@ class StreamReader:
         self._next_bookmark = 0.0
         self._restored: list[list[int]] = []
         """The marks of a cursor that has been loaded and not yet gone to."""
-        self._may_differ = False
+        self._may_differ = self._is_seeking = False
 
     def go_to(self, start: Progress) -> None:
+        """All ranks call it together."""
         reading, restored = self._reading, {(e, steps): mark for e, steps, mark in self._restored}
         # After an amendment the old marks may only prove the bookmark, and bind nothing.
         if self._may_differ:
             self._marks.clear()
         self._marks |= restored
         if not (reading and reading.epoch == start.epoch and self._first_held <= start.position):
-            self._seek(start)
+            self._is_seeking = True
+            try:
+                self._seek(start)
+            finally:
+                self._is_seeking = False
         if self._may_differ:
             self._marks.clear()
         self._restored, self._may_differ = [], False
+        self._draw_level()
+
+    def _draw_level(self) -> None:
+        """After a regrouping, one rank may have a long replay, and another may have read ahead."""
+        reading = self._reading
+        assert reading
+        while _SEEKING in (steps := self._rank.each_ranks(reading.steps)):
+            self._rank.still_alive()
+        self._held += self._read(reading, max(steps), reading.position)
 
     def read_to(self, position: int) -> int:
         """Returns how far it has read, which is short of `position` only at the epoch's end.
@@ -237,6 +252,8 @@ class StreamReader:
                 sign = now
                 with borrowed_generators():
                     self._rank.still_alive()  # a replay may take longer than cluster.timeout
+                if self._is_seeking:
+                    self._rank.each_ranks(_SEEKING)
         self._check(reading)
         if any(fingerprint(sample) != earlier for sample, earlier in watched):
             raise InputError(
@@ -263,5 +280,5 @@ class StreamReader:
 
     def _give_up_bookmarks(self, why: str) -> None:
         self._why_replayed, self._bookmark, self._unproven = why, None, []
-        if self._rank.number == 0:
+        if self._rank.number() == 0:
             logger.warning("To get back to a place, %s is replayed: %s.", self._stream.name, why)

@@ -1,13 +1,16 @@
 """One worker, in the caller's own process."""
 
 import math
+import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
 from distsess.control.events import Event
+from distsess.control.roster import Report, Seating
 from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.group import Group
+from distsess.errors import RunError
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.watchdog import STUCK, Pacer, Pulse
 from distsess.store.folder import Folder
@@ -31,7 +34,7 @@ class InProcess:
             return pacer.pulse(STUCK * cluster.timeout.amount if interrupts.reason else math.inf)
 
         with interrupts.watching(pulse, cluster), closing(listener):
-            work(job, caller, 0, local_device(cluster.device), threads, Group)
+            work(lambda: job, caller, _OnlySeat(), local_device(cluster.device), threads)
 
     def close(self) -> None:
         pass
@@ -54,5 +57,20 @@ class _Caller:
     def wants_commit(self) -> bool:
         return False
 
+    def summons(self) -> None:
+        return None
+
     def still_alive(self) -> None:
         self._pacer.begin()
+
+
+class _OnlySeat:
+    first_rank, is_late = 0, False
+
+    def ask(self, report: Report) -> Seating:
+        if report.trouble:  # from a collective of the task's own
+            raise RunError(report.trouble)
+        return Seating(1, 0, (socket.gethostname(),), door="")
+
+    def connect(self, seating: Seating, group: Group) -> None:
+        pass

@@ -1,4 +1,4 @@
-"""What workers in other processes tell the driver. It stays light: Ray's actors load it."""
+"""What the driver and workers in other processes say. It stays light: Ray's actors load it."""
 
 import logging
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from distsess.control.roster import Lost
+from distsess.control.roster import Lost, Waiting
 from distsess.errors import ExplainedError
 
 
@@ -30,6 +30,18 @@ class Stopping:
 
 
 @dataclass(frozen=True)
+class Interrupt:
+    """To every worker, since any may come to lead: save and exit."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class CommitNow:
+    """To every worker: some are about to be lost."""
+
+
+@dataclass(frozen=True)
 class Ended:
     """The last message. An error here would recur, so it is not retried."""
 
@@ -44,8 +56,13 @@ def deliver(message: Any, show: Callable[[Any], None]) -> bool:
             print(text, end="", file=getattr(sys, stream), flush=True)
         case Notice(level, text):
             logger.log(level, "%s", text)
-        case Lost(why):
-            logger.warning("Lost a worker (%s). Restarting from the last commit.", why)
+        case Lost(why, _, rank, host):
+            who = "" if rank is None else f"rank {rank} on {host}: "
+            logger.warning("Lost a worker (%s%s). Regrouping.", who, why)
+            show(message)
+        case Waiting(present, needed):
+            if present < needed:
+                logger.info("Waiting for workers: %d of %d are here.", present, needed)
             show(message)
         case Ended(error):
             if error:

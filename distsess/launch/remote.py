@@ -14,14 +14,16 @@ from typing import Any, Literal
 import cloudpickle
 
 from distsess.control.events import Event
-from distsess.engine.group import LostPeerError
+from distsess.control.roster import Farewell, Summons
 from distsess.engine.process_settings import adopt_process_settings, process_settings
 from distsess.errors import ExplainedError, InputError, RunError, users_traceback
-from distsess.launch.messages import Ended, Notice, Printed, Stopping
+from distsess.launch.messages import CommitNow, Ended, Interrupt, Notice, Printed, Stopping
+from distsess.launch.seat import RemoteSeat, Site
 from distsess.launch.watchdog import Watchdog
 from distsess.redaction import redact
 from distsess.store.folder import Folder
 from distsess.store.lease import StopListener
+from distsess.worker.assembly import work
 from distsess.worker.job import Job
 
 
@@ -51,29 +53,43 @@ def unpack(packed: bytes) -> Any:
         ) from None
 
 
-def announce_local_rank(rank: int, size: int) -> None:
-    """Among the workers of one machine. Libraries look for it where torchrun puts it."""
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
+def serve(packed: bytes, host: "RemoteHost", site: Callable[[], Site]) -> None:
+    """A worker's whole life. It raises any error that it has reported."""
+    with host.reporting():
+        host.seat.site = place = site()
+        work(lambda: host.take(packed), host, host.seat, place.device, place.threads)
 
 
 class RemoteHost:
-    """The driver, as seen from a worker. The launcher sets `reason` and `commit_asked`."""
+    """The driver, as seen from a worker. The launcher has it `hear` all that is sent to it."""
 
-    def __init__(self, send: Callable[[Any], None], rank: int, timeout: float) -> None:
-        self.send, self._rank = send, rank
-        self.watchdog = Watchdog(rank, timeout)
-        self.reason: str | None = None
-        self.commit_asked = False
+    def __init__(
+        self, send: Callable[[Any], None], first_rank: int, timeout: float, is_late: bool
+    ) -> None:
+        self.send = send
+        self.watchdog = Watchdog(first_rank, timeout, is_late)
+        self.seat = RemoteSeat(send, self.watchdog, timeout, is_late)
+        self._reason: str | None = None
+        self._commit_asked = False
         self._listener: StopListener | None = None
+
+    def hear(self, message: object) -> None:
+        if isinstance(message, Interrupt):
+            self._reason = self._reason or message.reason
+        elif isinstance(message, CommitNow):
+            self._commit_asked = True
+        else:
+            self.seat.hear(message)
 
     def take(self, packed: bytes) -> Job:
         job: Job = unpack(packed)
-        self._listener = StopListener(Folder(job.plan.config.run_dir), job.session, self._stop)
+        folder = Folder(job.plan.config.run_dir)
+        self._listener = self._listener or StopListener(folder, job.session, self._stop)
         self.watchdog.begin_stage()
         return job
 
     def _stop(self, reason: str) -> None:
-        self.reason = self.reason or reason
+        self._reason = self._reason or reason
         self.send(Stopping(reason))
 
     def show(self, event: Event) -> None:
@@ -82,36 +98,46 @@ class RemoteHost:
     def interruption(self) -> str | None:
         if self._listener:  # only the rank that leads asks, and so only one looks
             self._listener.start()
-        return self.reason
+        return self._reason
 
     def wants_commit(self) -> bool:
-        asked, self.commit_asked = self.commit_asked, False
+        asked, self._commit_asked = self._commit_asked, False
         return asked
+
+    def summons(self) -> Summons | None:
+        return self.seat.summons()
 
     def still_alive(self) -> None:
         self.watchdog.begin_command()
 
+    @property
+    def _speaks(self) -> bool:
+        """For all of them, as rank 0 does."""
+        return self.watchdog.rank == 0 and bool(self.seat.seating or not self.seat.is_late)
+
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Sends prints, log messages and the outcome. Only the loss of a peer is worth a retry."""
+        """Sends prints, log messages and the outcome. No error here is worth a retry."""
         handler, logger = _Forwarder(self.send), logging.getLogger("distsess")
+        handler.addFilter(lambda record: record.levelno >= logging.WARNING or self._speaks)
         logger.addHandler(handler)
-        logger.setLevel(logging.INFO if self._rank == 0 else logging.WARNING)
+        logger.setLevel(logging.INFO)
         logger.propagate = False
         try:
             with (
                 redirect_stdout(_Stream("stdout", self.send)),
                 redirect_stderr(_Stream("stderr", self.send)),
                 self.watchdog.watching(self.send),
+                self.seat.beating(),
             ):
                 yield
         except Exception as error:
-            if not isinstance(error, LostPeerError):
-                explained = isinstance(error, ExplainedError)
-                self.send(Ended(error if explained else RunError(users_traceback(error))))  # type: ignore[arg-type]
+            explained = isinstance(error, ExplainedError)
+            self.send(Ended(error if explained else RunError(users_traceback(error))))  # type: ignore[arg-type]
             raise
         else:
-            if self._rank == 0:
+            if self._speaks:
+                self.send(Farewell())
                 self.send(Ended())
         finally:
             logger.removeHandler(handler)

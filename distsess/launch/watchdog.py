@@ -15,6 +15,7 @@ from pathlib import Path
 from traceback import walk_stack
 from types import FrameType
 
+from distsess.control.roster import Lost
 from distsess.store import SAVING
 
 MARGIN = 1.2
@@ -23,6 +24,7 @@ STUCK = 0.7
 """The share of the timeout after which a rank is asked where it is."""
 _BETWEEN_SAVES = 1.0
 """Seconds after a write that still count as saving, since the next may be about to begin."""
+_SECONDS_TO_COME_BACK = 20.0
 _WAITING = "waiting for the other workers"
 
 
@@ -86,12 +88,11 @@ def _doing(thread: int) -> str:
 
 
 class Watchdog:
-    """For a worker in a process of its own."""
+    """For a worker in a process of its own. One that `is_late` has no rank yet, and no pulse."""
 
-    def __init__(self, rank: int, timeout: float) -> None:
-        self._pacer, self._timeout = Pacer(rank), timeout
-        # Only rank 0's pulse says whether a stop is getting anywhere, so only it need be fresh.
-        self._interval = min(timeout / 10, 0.5) if rank == 0 else timeout / 10
+    def __init__(self, rank: int, timeout: float, is_late: bool = False) -> None:
+        self.rank, self._timeout = rank, timeout
+        self._pacer, self._is_quiet = Pacer(), is_late
 
     def begin_stage(self, timeouts: int = 1) -> None:
         """Each stage of start-up has the whole timeout to itself."""
@@ -102,17 +103,41 @@ class Watchdog:
         self._pacer.begin()
         end_process_after(self._timeout)
 
+    def hurry(self) -> None:
+        """Its group has broken up, and the others cannot go on until it comes back or ends."""
+        pulse = self._pacer.pulse()
+        if not pulse.saving:
+            grace = max(_SECONDS_TO_COME_BACK, 3 * pulse.longest) / MARGIN
+            end_process_after(max(0.01, min(grace, self._timeout - pulse.idle / MARGIN)))
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """A replacement may rightly take days."""
+        faulthandler.cancel_dump_traceback_later()
+        self._is_quiet = True
+        yield
+        self._is_quiet = False
+        self.begin_stage()
+
     @contextmanager
     def watching(self, send: Callable[[Pulse], None]) -> Iterator[None]:
         done = threading.Event()
 
+        def pulse() -> None:
+            if not self._is_quiet:
+                send(replace(self._pacer.pulse(STUCK * self._timeout), rank=self.rank))
+
         def report() -> None:
+            # Only rank 0's pulse says whether a stop is getting anywhere, so only it need be fresh.
+            tenth, last = self._timeout / 10, time.monotonic()
             with suppress(OSError):  # the driver is gone
-                while not done.wait(self._interval):
-                    send(self._pacer.pulse(STUCK * self._timeout))
+                while not done.wait(min(tenth, 0.5)):
+                    if self.rank == 0 or time.monotonic() - last >= tenth:
+                        last = time.monotonic()
+                        pulse()
 
         self.begin_stage()
-        send(self._pacer.pulse())
+        pulse()
         threading.Thread(target=report, name="distsess-pulse", daemon=True).start()
         try:
             yield
@@ -146,6 +171,12 @@ class Pulses:
         if silence > max(self._timeout / 2, pulse.idle):
             pulse = replace(pulse, doing="silent, in native code or cut off")
         return replace(pulse, idle=pulse.idle + silence)
+
+    def explain(self, loss: Lost) -> Lost:
+        """With what the ranks were doing, if they took too long. Ranks are about to change."""
+        stall = self.stall()
+        self.forget()
+        return replace(loss, why=stall, cause="worker hung") if stall else loss
 
     def stall(self) -> str | None:
         """Why workers were lost, if it was for taking too long."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 from distsess.control.events import Event
 from distsess.store import SAVING
-from distsess.store.folder import Folder, StorageError
+from distsess.store.folder import StorageError
 from distsess.store.history import RECORDED, decode_events, encode_event, now
 from distsess.store.journal import Journal, stored
 from distsess.store.lease import Attempt
@@ -25,20 +25,20 @@ from distsess.store.snapshot import Snapshot
 class Writer:
     def __init__(
         self,
-        folder: Folder,
         attempt: Attempt,
         last: Recovered,
         reader: Reader,
         keep: int | Literal["all"],
         peers: Peers,
     ) -> None:
+        folder = attempt.folder
         self._folder, self._attempt, self._peers = folder, attempt, peers
         self._next = Stamp(attempt.number, last.stamp.commit + 1)
         self._retention = Retention(folder, attempt, last, keep)
         chunks = [(file, reader.whole(file)) for file in last.manifest.history]
-        self._history = [data for _, data in chunks]
-        self._uncommitted = len(chunks)
-        """Where in `_history` the next commit begins."""
+        self._history = bytearray().join(data for _, data in chunks)
+        self._ends = deque([len(self._history)])
+        """Where it ends in the last commit that has landed, and in each one after that."""
         self._thread = ThreadPoolExecutor(1, "distsess-commit")
         self._in_flight: deque[Future[Manifest | None]] = deque()
         self._landed = 0
@@ -53,12 +53,37 @@ class Writer:
         }
 
     def history(self) -> list[Event]:
-        return decode_events(b"".join(self._history))
+        return decode_events(bytes(self._history))
+
+    @property
+    def committed(self) -> int:
+        """Bytes of the history that are known to be stored."""
+        return self._ends[0]
+
+    def history_from(self, offset: int) -> bytes:
+        return bytes(self._history[offset:])
+
+    @property
+    def snapshots(self) -> dict[int, StoredSnapshot]:
+        """Those that have been written so far, by key."""
+        return {key: snapshot for key, (snapshot, _) in self._snapshots.copy().items()}
+
+    def inherit(
+        self, snapshots: Mapping[int, StoredSnapshot], offset: int, history: bytes, reader: Reader
+    ) -> bool:
+        """Takes on what another writer had not committed. False if the last commit is not its."""
+        if offset > len(self._history) or not history.startswith(self.history_from(offset)):
+            return False
+        self._history[offset:] = history
+        for key, snapshot in snapshots.items():
+            reader.glance(snapshot)
+            self._snapshots[key] = snapshot, reader.index(snapshot)
+        return True
 
     def note(self, event: Event) -> None:
         """A callback: adds to the history that the next commit stores."""
         if isinstance(event, RECORDED):
-            self._history.append(encode_event(event))
+            self._history += encode_event(event)
 
     def store(self, key: int, snapshot: Snapshot) -> None:
         """Starts to write it. It is deleted again unless the next commit names it."""
@@ -74,7 +99,8 @@ class Writer:
         while len(self._in_flight) > 1:
             self._collect()
         stamp, self._next = self._next, replace(self._next, commit=self._next.commit + 1)
-        news, self._uncommitted = b"".join(self._history[self._uncommitted :]), len(self._history)
+        news = self.history_from(self._ends[-1])
+        self._ends.append(len(self._history))
         self._submit(partial(self._write_commit, stamp, copy.deepcopy(manifest), news))
         return self._folder.display(stamp.manifest)
 
@@ -106,6 +132,7 @@ class Writer:
             raise StorageError(f"{error}. The last commit is whole.") from None
         if manifest:
             self.manifest, self._landed = manifest, self._landed + 1
+            self._ends.popleft()
 
     def _write_snapshot(self, stamp: Stamp, key: int, box: list[Snapshot]) -> None:
         self._attempt.check()

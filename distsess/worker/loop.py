@@ -1,4 +1,4 @@
-"""Every rank's whole life: take a command from rank 0, carry it out, report."""
+"""What every rank does in a group: take a command from rank 0, carry it out, report."""
 
 import time
 from collections.abc import Callable
@@ -10,23 +10,30 @@ from distsess.control.commands import (
     Evaluate,
     Finish,
     Omit,
+    Regroup,
     Restore,
     Train,
 )
 from distsess.engine.replica import Replica
 from distsess.worker.leader import Leader
+from distsess.worker.notes import Notes
 from distsess.worker.vault import Vault
 
 
 def run(
-    replica: Replica, vault: Vault, leader: Leader | None, still_alive: Callable[[], None]
+    replica: Replica,
+    vault: Vault,
+    leader: Leader | None,
+    notes: Notes,
+    still_alive: Callable[[], None],
 ) -> None:
-    """`leader` is None on every rank but 0."""
+    """Until the run or this group ends. `leader` is None on every rank but 0."""
     group = replica.group
     while True:
         still_alive()
         began = time.perf_counter()
-        command = group.broadcast(leader.next_command() if leader else None)
+        command, handover = group.broadcast(leader.next_command() if leader else None)
+        notes.begin(command, handover)
         outcome: object = None
         match command:
             case Train():
@@ -44,7 +51,9 @@ def run(
                 vault.restore(key, amended)
             case Commit() if leader:
                 leader.commit(command)
-            case Finish():
+            case Regroup() | Finish():
+                notes.end(None, 0.0)
                 return
+        notes.end(outcome, time.perf_counter() - began)
         if leader:
-            leader.record(command, outcome, time.perf_counter() - began)
+            leader.record(notes, outcome)

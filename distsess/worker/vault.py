@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -30,12 +30,12 @@ class Vault:
     It holds at most one copy of the rank's state in host memory: the last that it captured or read.
     The keepers are the ranks that write and read: all of a sharded model's, and otherwise rank 0,
     which passes on what it reads. Every rank makes the same calls, but only rank 0 has a `writer`.
+    Its heir, the last rank, captures too, in case rank 0 dies before its copy has been written.
     """
 
     def __init__(self, replica: Replica, folder: Folder, origin: Origin | None) -> None:
         self._replica, self._folder, self._origin = replica, folder, origin
         self._share = replica.state.share()
-        self._is_keeper = bool(self._share) or replica.group.rank == 0
         self._keepers = replica.group if self._share else Group()
         self.peers = self._keepers.twin()
         """The keepers, for their writing threads."""
@@ -45,6 +45,15 @@ class Vault:
         self._writing: Future[object] | None = None
         self._reserves: defaultdict[str, Reserve] = defaultdict(Reserve)
         self._held: dict[int | StoredSnapshot, Weights] = {}
+
+    @property
+    def _is_keeper(self) -> bool:
+        return bool(self._share) or self._replica.group.rank == 0
+
+    @property
+    def spare(self) -> tuple[int, Weights] | None:
+        """The last state that it captured, with its key."""
+        return next(((k, w) for k, w in self._held.items() if isinstance(k, int)), None)
 
     def recover(self) -> Recovered | None:
         """The commit to go on from, on rank 0. Checking a state and reading it are one pass."""
@@ -75,18 +84,26 @@ class Vault:
 
     def capture(self, key: int, describe: Callable[[Weights], Snapshot] | None) -> bool:
         """Starts to store the replica's state. False if that is not finite."""
-        if not self._is_keeper or self._stored(key):
+        group = self._replica.group
+        if not self._is_keeper:
+            if group.rank == group.size - 1:
+                self._copy(key)
             return True
-        state = self._replica.state
-        if not all(self._keepers.each_ranks(state.is_finite())):
+        if self._stored(key):
+            return True
+        if not all(self._keepers.each_ranks(self._replica.state.is_finite())):
             return False
-        self._held.clear()
-        self._held[key] = weights = state.capture(self._lend)
+        weights = self._copy(key)
         if self.writer and describe:
             self.writer.store(key, describe(weights))
         else:
             self._writing = self._thread.submit(self._write, key)
         return True
+
+    def _copy(self, key: int) -> Weights:
+        self._held.clear()
+        self._held[key] = self._replica.state.capture(self._lend)
+        return self._held[key]
 
     def _write(self, key: int) -> None:
         write_together(self.peers, self._folder, self._held[key].arrays)
@@ -100,13 +117,21 @@ class Vault:
     def restore(self, key: int, amended: bool) -> None:
         weights = self._find(key) if self._is_keeper else None
         if not (self._share and weights):
-            weights = self._from_rank_0(weights)
+            weights = self._from_rank(0, weights)
         if key:
             self._replica.restore(weights, amended)
         else:
             self._take_initial(weights)
         if self._replica.state.has_constants and key not in self._held:
             self.release()  # what was read holds them a second time, which a capture does not
+
+    def share_state(self, source: int, behind: Collection[int]) -> None:
+        """The ranks that are `behind` take the state that the rank `source` has."""
+        if behind:
+            replica, rank = self._replica, self._replica.group.rank
+            weights = self._from_rank(source, replica.state.capture() if rank == source else None)
+            if rank in behind:
+                replica.restore(weights, amended=False)
 
     def release(self) -> None:
         """Gives its memory back."""
@@ -140,7 +165,7 @@ class Vault:
             self._held[stored] = self.reader.read(stored, None, self._lend, self._share).weights
         return self._held[stored]
 
-    def _from_rank_0(self, weights: Weights | None) -> Weights:
+    def _from_rank(self, source: int, weights: Weights | None) -> Weights:
         """Array by array, since pickling would hold two more copies of a large model."""
         group = self._replica.group
         distinct = list(dict.fromkeys(weights.arrays.values())) if weights else []
@@ -148,13 +173,13 @@ class Vault:
         layouts = [(array.data.shape, array.dtype) for array in distinct]
         names = {name: places[array] for name, array in weights.arrays.items()} if weights else {}
         structure, layouts, names = group.broadcast(
-            (weights.structure, layouts, names) if weights else None
+            (weights.structure, layouts, names) if weights else None, source
         )
         if weights is None:
             empty = zip(empty_arrays(layouts, "all"), layouts, strict=True)
             distinct = [Array(data, dtype) for data, (_, dtype) in empty]
             weights = Weights(structure, {name: distinct[at] for name, at in names.items()})
-        group.broadcast_tensors(torch.from_numpy(array.data) for array in distinct)
+        group.broadcast_tensors([torch.from_numpy(array.data) for array in distinct], source)
         return weights
 
     def _take_initial(self, weights: Weights) -> None:

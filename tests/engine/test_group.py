@@ -51,7 +51,7 @@ def member(meeting, world_rank, answers):
     backward()
     group.scatter_sum(scattered := torch.empty(1), mine * torch.tensor([[10], [100]]))
     found = {
-        "broadcast": [group.broadcast(str(rank) * n, source=1) for n in (1, 1005, 1006, 5000)],
+        "broadcast": [group.broadcast(str(rank) * n, source=1) for n in (1, 8173, 8174, 50000)],
         "gather": group.gather(rank),
         "sum": group.add_up(mine.clone()).item(),
         "trade": group.trade({other: mine}, {other: mine})[0].item(),
@@ -76,7 +76,7 @@ def test_collectives_stay_within_the_group_and_a_death_has_a_type(tmp_path):
         context.Process(target=member, args=arguments, daemon=True).start()
     theirs.close()
     assert ours.recv() == {
-        "broadcast": ["1" * n for n in (1, 1005, 1006, 5000)],
+        "broadcast": ["1" * n for n in (1, 8173, 8174, 50000)],
         "gather": [0, 1],
         "sum": 3,
         "trade": 2,

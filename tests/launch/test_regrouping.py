@@ -1,0 +1,272 @@
+"""Survivors go on in their own processes, and the unbroken run comes out."""
+
+import signal
+import time
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import distsess as ds
+from distsess.config.text import merged
+from distsess.store.record import read_run
+from tests.support.mortal import Fate
+from tests.support.toy import Toy, essence, rows, train_on
+
+pytestmark = pytest.mark.slow
+
+# No roll-back, so an update of progress is trained once, and no commit but a verdict's.
+STRAIGHT = {
+    "stop": {"max_epochs": 3, "rule": "epoch-count"},
+    "validation": {"patience": 100, "readings": 5},
+    "checkpoint": {"every": "1000 updates"},
+    "tracking": {"every": "4 updates"},
+    "batch": {"size": 6, "micro_size": 2},
+    "optimizer": {"lr": 0.02},
+}
+EXACT = {"reproducible": True}
+
+
+class Mortal(Toy):
+    def __init__(self):
+        super().__init__(samples=72)
+        self.fate = None
+
+    def model(self):
+        return torch.nn.Sequential(Centring(), *super().model())
+
+
+class Centring(torch.nn.Module):
+    """Its buffer follows the data as BatchNorm's do, and changes the result."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        centred = x - self.mean
+        if self.training:
+            self.mean.lerp_(x.sum(0), 0.1)
+        return centred
+
+
+def story(run_dir):
+    """The history without its times and starts."""
+    return [
+        replace(
+            event,
+            spent=replace(event.spent, seconds=0),
+            **({"seconds": {}} if isinstance(event, ds.Trained) else {}),
+        )
+        for event in read_run(str(run_dir)).history()
+        if not isinstance(event, ds.Started)
+    ]
+
+
+def sizes(run_dir):
+    return [e.workers for e in read_run(str(run_dir)).history() if isinstance(e, ds.Started)]
+
+
+def survive(tmp_path, deaths, kind=Mortal, workers=3, hooks=list, how=signal.SIGKILL, **changes):
+    """Checks the run against an unbroken one. Returns its fate, and the updates it repeated."""
+    changes = merged(STRAIGHT, changes)
+    callbacks = changes.pop("watchers", [])
+    unbroken = train_on(workers, tmp_path / "unbroken", kind(), callbacks, hooks(), **changes)
+    task = kind()
+    task.fate = fate = Fate(tmp_path / "fate", deaths, how)
+    result = train_on(workers, tmp_path / "run", task, callbacks, hooks(), True, **changes)
+    assert fate.all_met
+    assert essence(result) == essence(unbroken)
+    assert story(tmp_path / "run") == story(tmp_path / "unbroken")
+    return fate, sorted({update for (update, _), n in Counter(fate.steps).items() if n > 1})
+
+
+def pids(fate):
+    return {pid for _, pid in fate.steps}
+
+
+class Paced(Mortal):
+    def measure(self, model, batch):
+        time.sleep(0.02 * bool(self.fate and model.training))  # so that a replacement is in time
+        return super().measure(model, batch)
+
+
+def test_a_reproducible_run_loses_each_rank_and_goes_on_with_fewer_meanwhile(tmp_path):
+    deaths = {("exchange", 3): 0, ("step", 18): 1, ("exchange", 27): 2}
+    fate, repeated = survive(tmp_path, deaths, Paced, **EXACT)
+    assert not repeated
+    assert sizes(tmp_path / "run")[:5] == [3, 2, 3, 2, 3]
+    assert len(pids(fate)) <= 6
+
+
+@pytest.mark.parametrize("compression", [None, "bf16"])
+def test_without_reproducible_they_commit_and_wait_for_the_replacement(tmp_path, compression):
+    deaths = {("exchange", 3): 0, ("step", 15): 0, ("step", 27): 2}
+    fate, repeated = survive(tmp_path, deaths, cluster={"compression": compression})
+    assert not repeated
+    assert len(pids(fate)) == 6
+
+
+def test_a_range_goes_on_with_its_fewest(tmp_path):
+    task = Paced()
+    task.fate = Fate(tmp_path / "fate", {("step", 3): 1})
+    changes = merged(STRAIGHT, {"precision": "float64"})
+    unbroken = train_on(1, tmp_path / "unbroken", Toy(72), **changes)
+    task.model = Toy().model
+    result = train_on((2, 3), tmp_path / "run", task, replaces=True, **changes)
+    assert sizes(tmp_path / "run")[:2] == [3, 2]
+    assert result.test == pytest.approx(unbroken.test, rel=1e-9)
+
+
+@pytest.mark.parametrize("place", ["capture", "write"])
+def test_a_centre_that_rank_0_had_not_stored_comes_from_its_heir(tmp_path, place):
+    _, repeated = survive(tmp_path, {(place, 10): 0}, **EXACT)  # the first window is 8 to 12
+    assert not repeated
+
+
+class Counting:
+    every = "3 updates"
+
+    def __init__(self):
+        self.seen = 0
+
+    def __call__(self, event):
+        if isinstance(event, ds.Trained):
+            self.seen += 1
+            return [ds.Log("seen", self.seen), ds.Anneal(0.9)]
+        return None
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+def test_the_heir_takes_over_callbacks_and_the_history_that_was_not_committed(tmp_path):
+    deaths = {("step", 7): 0, ("exchange", 17): 0}
+    _, repeated = survive(tmp_path, deaths, watchers=[Counting()], **EXACT)
+    assert not repeated
+
+
+class Schedule(ds.Hook):
+    """Counts for itself, sets what no snapshot holds, and prunes."""
+
+    calls = 0
+
+    def before_update(self, model, progress):
+        self.calls += 1
+        model[3].p = 0.01 * self.calls
+        model[1].weight.data[0] = 0
+
+    def after_update(self, model, progress):
+        model[1].bias.data *= 0.99
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+class Decay(ds.Hook):
+    def before_update(self, model, progress):
+        model[1].weight.data *= 0.99
+
+
+class Restless(Mortal):
+    def measure(self, model, batch):
+        if model.training:
+            model[1].weight.data *= 0.99
+        return super().measure(model, batch)
+
+
+class Thawing(Mortal):
+    def model(self):
+        model = super().model()
+        model[1].requires_grad_(False)
+        model.register_buffer("passes", torch.zeros(()))
+        return model
+
+    def measure(self, model, batch):
+        model.passes += model.training
+        model[1].requires_grad_(bool(model.passes > 5))
+        return super().measure(model, batch)
+
+
+class Talkative(Mortal):
+    def model(self):
+        self.rank = dist.get_rank()
+        return super().model()
+
+    def measure(self, model, batch):
+        dist.barrier() if model.training else None
+        assert self.rank == dist.get_rank()
+        return super().measure(model, batch)
+
+
+@pytest.mark.parametrize("mode", [{}, EXACT], ids=["plain", "reproducible"])
+def test_hooks_of_an_update_that_was_cut_short_count_once(tmp_path, mode):
+    deaths = {("exchange", 5): 0, ("exchange", 18): 1}
+    _, repeated = survive(tmp_path, deaths, hooks=lambda: [Schedule()], **mode)
+    assert not repeated
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"hooks": lambda: [Decay()], **EXACT},
+        {"kind": Restless},
+        {"kind": Thawing},
+        {"kind": Talkative, **EXACT},
+        {"cluster": {"sharding": "full"}, **EXACT},
+    ],
+    ids=["decay in a hook", "decay in measure", "thaw in measure", "own collective", "sharded"],
+)
+def test_in_doubt_the_survivors_start_over_from_the_last_commit(tmp_path, changes):
+    fate, repeated = survive(tmp_path, {("exchange", 5): 0}, **changes)
+    assert repeated == [0, 1, 2, 3, 4]
+    assert len(pids(fate)) <= 4
+
+
+class Contrasting(Mortal):
+    def measure(self, model, batch):
+        measured = super().measure(model, batch)
+        mine = measured["loss"].total.reshape(1)
+        extra = ds.gather(mine).sum().sqrt() if model.training else 0
+        return measured | {"loss": ds.Sum(mine[0] + extra, measured["loss"].count)}
+
+
+def test_a_task_that_gathers_waits_even_with_reproducible(tmp_path):
+    _, repeated = survive(tmp_path, {("exchange", 5): 1}, Contrasting, **EXACT)
+    assert not repeated
+    assert set(sizes(tmp_path / "run")) == {3}
+
+
+class Streamed(Paced):
+    def dataset(self, split):
+        data = rows(split, self.sizes[split])
+        return (row for row in data) if split != "test" else data
+
+
+def test_a_stream_goes_on_and_a_replacement_finds_its_place(tmp_path):
+    deaths = {("exchange", 5): 0, ("step", 11): 1, ("step", 25): 0}
+    _, repeated = survive(tmp_path, deaths, Streamed, **EXACT)
+    assert not repeated
+
+
+def test_a_frozen_worker_is_dropped_after_the_timeout(tmp_path, capsys):
+    cluster = {"timeout": "5 seconds"}
+    _, repeated = survive(tmp_path, {("exchange", 5): 0}, how=signal.SIGSTOP, cluster=cluster)
+    assert not repeated
+    assert "rank 0 was silent" in capsys.readouterr().err
+
+
+def test_losses_are_bounded(tmp_path):
+    task = Mortal()
+    task.fate = Fate(tmp_path / "fate", {("step", 3): 1, ("step", 6): 0})
+    with pytest.raises(ds.RunError, match="signal 9"):
+        train_on(2, tmp_path / "run", task, replaces=True, cluster={"max_restarts": 1})
+    assert read_run(str(tmp_path / "run")).result.spent.updates >= 4
