@@ -139,6 +139,9 @@ class Roster:
         self._generation, self._is_over = 0, False
         self._mail: list[tuple[str | None, Any]] = []
         self._gone: set[str] = set()
+        self._on_notice: set[str] = set()
+        self._paid_for: set[str] = set()
+        """Those who were starting beside one whose loss has been counted."""
         self._heard: dict[str, float] = {}
         self._seated: dict[str, tuple[int, str]] = {}
         """Those who are left of this generation, in their order, with their ranks and hosts."""
@@ -147,6 +150,8 @@ class Roster:
 
     def begin(self, size: int) -> None:
         """The launcher has ended every worker, and starts this many new ones."""
+        if self._seated and not self._is_over:
+            self._wait(0, size)
         self._gone |= self._heard.keys()
         self._heard, self._seated, self._arrived = {}, {}, {}
         self._size = size
@@ -180,6 +185,15 @@ class Roster:
     def lose(self, member: str, why: str, now: float, cause: LossCause = "worker died") -> None:
         """The launcher knows that it has ended."""
         self._remove(member, why, cause)
+        self.tick(now)
+
+    def give_notice(self, member: str) -> None:
+        """Its node is about to be taken back, so its loss is a preemption, however it is seen."""
+        self._on_notice.add(member)
+
+    def expect(self, size: int, now: float) -> None:
+        """The launcher has room for this many for now, so nobody should wait for more."""
+        self._size = size
         self.tick(now)
 
     def close(self, now: float) -> None:
@@ -219,6 +233,7 @@ class Roster:
         if member in self._gone or self._is_over:
             return
         self._gone.add(member)
+        cause = "preempted" if member in self._on_notice else cause
         self._arrived.pop(member, None)
         self._heard.pop(member, None)
         if member in self._seated:
@@ -226,10 +241,14 @@ class Roster:
             self._break()
             self._report(Lost(why, cause, rank, host), counts=not self._has_culprit)
             self._has_culprit = True
-        elif self._seated:  # a replacement that never took its seat
-            self._count(Lost(why, cause))
+            if not self._seated:
+                self._wait(len(self._arrived), self._size)
+        elif self._seated:
+            self._count(Lost(f"a replacement that had not yet joined: {why}", cause))
         else:
-            self._report(Lost(why, cause), counts=True)
+            if counts := member not in self._paid_for:
+                self._paid_for = set(self._heard)
+            self._report(Lost(why, cause), counts)
 
     def _report(self, loss: Lost, counts: bool) -> None:
         """Workers that are lost together, as with their node, cost one restart."""
@@ -261,9 +280,13 @@ class Roster:
         is_whole = bool(veterans) and all(each.standing for each in veterans)
         if trains or (is_whole and not any(each.is_saved for each in veterans)):
             self._seat(trains, is_whole)
-        elif veterans and not self._is_waiting:
+        elif veterans:
+            self._wait(len(self._arrived), needed)
+
+    def _wait(self, present: int, needed: int) -> None:
+        if not self._is_waiting:
             self._is_waiting = True
-            self._mail.append((None, Waiting(len(self._arrived), needed)))
+            self._mail.append((None, Waiting(present, needed)))
 
     def _seat(self, trains: bool, is_whole: bool) -> None:
         """Rank 0 keeps its place. Its heir is the last rank, which is likeliest to be elsewhere."""

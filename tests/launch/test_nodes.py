@@ -183,8 +183,9 @@ def test_a_ray_whose_list_of_nodes_cannot_be_refreshed_gets_one_warning(monkeypa
     monkeypatch.setattr(cluster, "NODE_CHECK_SECONDS", 0)
     monkeypatch.setattr(cluster, "_live_nodes", lambda: set(nodes))
     monkeypatch.setattr(cluster.ray, "get_actor", lambda *_, **__: object())
-    watch = cluster.NodeWatch(notices.append)
+    monkeypatch.setattr(cluster.cluster_state, "get_draining_nodes", dict)
+    watch = cluster.NodeWatch(notices.append, elastic=True)
     for name in "ab":
         nodes.add(name)
-        assert watch.wants_commit()
+        watch.look(has_workers=True)
     assert ["get_reserved_resources" in notice.text for notice in notices] == [True]

@@ -2,10 +2,9 @@
 
 import logging
 import math
-import pickle
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,8 +12,6 @@ import ray
 from ray._private.state import state as cluster_state
 from ray.exceptions import GetTimeoutError
 
-from distsess.control.events import Committed, Started
-from distsess.control.roster import Lost
 from distsess.errors import InputError, one_line
 from distsess.launch.messages import Notice
 from distsess.launch.ray.relay import RayRequest
@@ -95,39 +92,30 @@ def _possible_nodes() -> list[tuple[dict[str, Any], float]]:
 
 
 class NodeWatch:
-    """Ray Train sizes a run from a list of nodes that it refreshes only every 20 s.
+    """Finds the nodes that are given notice, since replica groups turn Ray's own watcher off.
 
-    So it would keep asking for a dead node. It also grows a run by killing the workers
-    unannounced, so a new node is pointed out to it only once they have committed.
+    Ray Train sizes a range from a list of nodes that it refreshes only every 20 s. So that it does
+    not keep asking for a dead node, or overlook a new one, this has it refreshed at each change.
     """
 
-    def __init__(self, send: Callable[[Notice], None]) -> None:
-        self._send, self._warned = send, False
+    def __init__(self, send: Callable[[Notice], None], elastic: bool) -> None:
+        self._send, self._elastic, self._warned = send, elastic, False
         self._nodes, self._looked = _live_nodes(), time.monotonic()
-        self._training = self._node_waits = False
+        self._draining: set[str] = set()
 
-    def wants_commit(self) -> bool:
-        """Looks at the cluster. True once for each arrival of nodes."""
+    def look(self, has_workers: bool) -> set[str]:
+        """Returns the nodes that have been given notice since the last look."""
         if time.monotonic() - self._looked < NODE_CHECK_SECONDS:
-            return False
+            return set()
         self._looked = time.monotonic()
-        known, self._nodes = self._nodes, _live_nodes()
-        arrived = bool(self._nodes - known)
-        self._node_waits |= arrived
-        if known - self._nodes or (self._node_waits and not self._training):
-            self._refresh()
-        return arrived
+        if self._elastic and self._nodes != (nodes := _live_nodes()):
+            self._nodes = nodes
+            self._refresh(has_workers)
+        known, self._draining = self._draining, set(cluster_state.get_draining_nodes())
+        return self._draining - known
 
-    def overhear(self, messages: Iterable[bytes]) -> None:
-        for message in map(pickle.loads, messages):
-            if isinstance(message, Started | Lost):
-                self._training = isinstance(message, Started)
-            elif isinstance(message, Committed) and self._node_waits:
-                self._refresh()
-
-    def _refresh(self) -> None:
+    def _refresh(self, has_workers: bool) -> None:
         """Ray has no public call for this, so a failure must be seen, and must not end the run."""
-        self._node_waits = False
         try:
             keeper: Any = ray.get_actor(_KEEPER, namespace=_KEEPER)
             refreshed = keeper.get_reserved_resources.remote("distsess", recompute=True)
@@ -135,7 +123,7 @@ class NodeWatch:
         except GetTimeoutError:  # the call goes on
             pass
         except Exception as error:
-            is_early = isinstance(error, ValueError) and not self._training  # no keeper yet
+            is_early = isinstance(error, ValueError) and not has_workers  # no keeper yet
             if not (is_early or self._warned):
                 self._warned = True
                 text = "Ray's list of nodes cannot be refreshed, so a resize will be slower"

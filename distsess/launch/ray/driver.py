@@ -12,7 +12,6 @@ from distsess.launch.ray.relay import RayRequest
 
 _TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # prints reach the user through the relay
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -66,7 +65,6 @@ def _set_environment(request: RayRequest) -> None:
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
-        RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",  # a process that watches for our one node to go
         RAY_worker_niceness="0",  # at Ray's 15, any other busy program starves the workers
     )
     for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_AUTH_TOKEN_PATH"):

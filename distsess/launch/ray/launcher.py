@@ -20,7 +20,7 @@ import distsess
 from distsess.children import Child, GoneError, local_cores
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event, Started
-from distsess.control.roster import Lost, OutOfRestarts
+from distsess.control.roster import Lost, OutOfRestarts, Waiting
 from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
 from distsess.formats.parallel import Spread
@@ -113,7 +113,7 @@ class RayLauncher:
         pulses: Pulses,
     ) -> None:
         training = told = False
-        last_loss = None
+        explained: dict[str, str] = {}
         waiting_since = heard = time.monotonic()
         while training or not interrupts.reason:  # with no workers there is nothing to save
             if interrupts.reason and not told:
@@ -141,14 +141,16 @@ class RayLauncher:
                 case Started():
                     training = True
                     pulses.forget(from_rank=message.workers)
-                case Lost(why):
-                    training, last_loss = False, pulses.stall() or why
-                    message = Lost(last_loss)
+                case Waiting():
+                    training = False
                     pulses.forget()
+                case Lost(why):
+                    message = pulses.explain(message)
+                    explained = {why: message.why}
                 case OutOfRestarts(why):
                     raise RunError(
                         f"workers were lost more than cluster.max_restarts "
-                        f"({cluster.max_restarts}) times. The last: {last_loss or why}"
+                        f"({cluster.max_restarts}) times. The last: {explained.get(why, why)}"
                     )
             if deliver(message, show):
                 # A shared cluster should see the job end in good order.

@@ -3,8 +3,8 @@
 It imports neither Ray nor torch, since the session and the mailbox's actor both load it.
 """
 
-import asyncio
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -46,40 +46,27 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Orders:
-    """All that rank 0 has been asked so far."""
+class Recruit:
+    """A worker that Ray has just started."""
 
-    stop: str | None = None
-    commits: int = 0
+    member: str
+    slot: int
+    """Ray's world rank, which a replacement inherits. The roster gives the rank that counts."""
+    node: str
+    gpus: tuple[str, ...]
+    actor: Any
 
 
-class Mailbox:
-    """The actor between workers and the driver. Whoever reads from it waits until there is news."""
+@dataclass(frozen=True)
+class Berth:
+    """A worker's place on its node. With replica groups, Ray tells each that it is alone there."""
 
-    def __init__(self) -> None:
-        self._messages: list[bytes] = []
-        self._orders = Orders()
-        self._posted, self._ordered = asyncio.Event(), asyncio.Event()
+    local_rank: int
+    local_size: int
+    gpus: tuple[str, ...]
+    """Of the run's workers there, by local rank."""
+    is_late: bool
 
-    async def post(self, messages: list[bytes]) -> None:
-        """Wakes `collect`, even with no message."""
-        self._messages += messages
-        self._posted.set()
 
-    async def collect(self) -> list[bytes]:
-        await self._posted.wait()
-        self._posted.clear()
-        messages, self._messages = self._messages, []
-        return messages
-
-    async def order(self, stop: str | None = None, commits: int = 0) -> Orders:
-        """Wakes every reader. A new rank 0 orders nothing, which lets go of the last one's call."""
-        self._orders = Orders(self._orders.stop or stop, self._orders.commits + commits)
-        self._ordered.set()
-        self._ordered.clear()
-        return self._orders
-
-    async def orders(self, known: Orders) -> Orders:
-        if self._orders == known:
-            await self._ordered.wait()
-        return self._orders
+def member_name(slot: int, actor_id: str) -> str:
+    return f"{slot:06}-{actor_id}"
