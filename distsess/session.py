@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from distsess.bookkeeper import Bookkeeper
 from distsess.config.keys import Config
 from distsess.control.events import Callback, Event, Started
 from distsess.control.result import Result
-from distsess.control.roster import Lost
+from distsess.control.roster import Lost, Waiting
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task
 from distsess.errors import ExplainedError, InputError, one_line
@@ -22,10 +23,11 @@ from distsess.planning.recipe import without_secrets
 from distsess.planning.resolve import with_environment
 from distsess.planning.surprises import mention_surprises
 from distsess.store.aside import set_aside
+from distsess.store.folder import Folder
 from distsess.store.history import encode_event
 from distsess.store.journal import stored
 from distsess.store.lease import Lease, refuse_if_held
-from distsess.store.manifest import Stamp, encode_manifest, list_commits
+from distsess.store.manifest import Manifest, Stamp, encode_manifest, list_commits
 from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from distsess.store.tracking_note import read_tracking
@@ -51,6 +53,8 @@ class TrainingSession:
     ) -> None:
         self.config, self.task, self.callbacks = config, task, list(callbacks)
         self.hooks = list(hooks)
+        self._since: float | None = None
+        """When the command line began, so that its imports count as starting."""
 
     def train(
         self,
@@ -67,6 +71,7 @@ class TrainingSession:
         Raises `InputError`, `RunError` or the task's own exception.
         """
         with borrowed_generators(), Console(self.config.tracking.every) as console:
+            console.opened = self._since or console.opened
             cluster = with_environment(self.config, None).cluster
             with spreading_over(cluster_for_shards(cluster, verbose)):
                 prepared = prepare(self.config, self.task, self.callbacks, fresh, amend, self.hooks)
@@ -84,36 +89,44 @@ def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
         remedy = "Change any key under `stop`" if asked else "Loosen what ended it, under `stop`,"
         logger.info("This run is already finished. %s to go on.", remedy)
         catch_up(job, read_run(folder))
-        result = read_run(folder).result
-    else:
+        return _conclude(folder, console)
+    with Bookkeeper(folder, console) as books:
         with closing(launcher), noting_own_changes(job.task):
             launcher.check(job)
-            _train_under_lease(prepared, launcher, console)
-        result = read_run(folder).result
+            _train_under_lease(prepared, launcher, console, books)
+        return _conclude(folder, console)
+
+
+def _conclude(folder: Folder, console: Console) -> Result:
+    result = read_run(folder).result
     console.conclude(result)
     return result
 
 
-def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console) -> None:
+def _train_under_lease(
+    prepared: Prepared, launcher: Launcher, console: Console, books: Bookkeeper
+) -> None:
     folder, interrupts = prepared.folder, Interrupts()
     lease = Lease(folder, on_stop=interrupts.ask)
     job = replace(prepared.job, session=lease.session)
 
-    def show(news: Event | Lost) -> None:
-        if isinstance(news, Started | Lost):
-            lease.set_waiting(isinstance(news, Lost))
+    def show(news: Event | Lost | Waiting) -> None:
+        books.hear(news)
+        if isinstance(news, Started | Lost | Waiting):
+            lease.set_waiting(not isinstance(news, Started))
         if isinstance(news, Event):
             console.show(news)
 
     with interrupts.from_signals():
         try:
-            _begin(prepared, lease, console)
+            books.open(lease, _begin(prepared, lease, console), bool(prepared.damage))
             launcher.run(job, show, interrupts)
         except _OvertakenError:
             lease.release()  # the other's run has not failed
             raise
         except Exception as error:
             launcher.close()
+            books.end("failed")
             lease.release(failure=one_line(error))
             with suppress(ExplainedError):  # the first error is the one to show
                 record = read_run(folder.hasty)
@@ -122,13 +135,18 @@ def _train_under_lease(prepared: Prepared, launcher: Launcher, console: Console)
                     catch_up(job, record)
             raise
         except BaseException:
+            books.end("stopped")
             lease.release()
             raise
+        books.end("stopped")
         lease.release()
 
 
-def _begin(prepared: Prepared, lease: Lease, console: Console) -> None:
-    """Marks the run as running. From then on, snapshots with no manifest can only mean damage."""
+def _begin(prepared: Prepared, lease: Lease, console: Console) -> Manifest:
+    """Marks the run as running, and returns what it goes on from, with the status that it had.
+
+    From then on, snapshots with no manifest can only mean damage.
+    """
     folder, manifest, commits = prepared.folder, prepared.manifest, list_commits(prepared.folder)
     if prepared.fresh and (place := set_aside(folder, lease.attempt)):
         logger.info("The old run is now in %s", place)
@@ -146,8 +164,11 @@ def _begin(prepared: Prepared, lease: Lease, console: Console) -> None:
     if not manifest.snapshots:
         mention_surprises(prepared.job.plan)
     stamp = Stamp(lease.attempt.number, commits[0].commit if manifest.snapshots else 0)
+    status = manifest.status
     if amendment := prepared.amendment:
+        status = last.manifest.status if (last := recover(folder, ())) else status
         note = stored(folder, stamp.history, encode_event(amendment))
         manifest = replace(manifest, history=[*manifest.history, note])
         console.show(amendment)
     folder.write(stamp.manifest, encode_manifest(replace(manifest, status="running", reason=None)))
+    return replace(manifest, status=status)

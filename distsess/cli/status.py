@@ -36,6 +36,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
 
 def _lines(record: "RunRecord") -> list[str]:
     from distsess.control.events import Amended, RolledBack, Skipped, Validated
+    from distsess.store.trains import newest_log
     from distsess.tracking.console_lines import conclusion, describe
 
     result, at, validation = (
@@ -67,7 +68,21 @@ def _lines(record: "RunRecord") -> list[str]:
         lines.append(
             f"MLflow: {result.tracking.uri}, run {result.tracking.run_id or 'not sent yet'}"
         )
-    return lines + rest
+    if log := newest_log(record.folder):
+        lines.append(f"Log: {record.folder.display(log)}")
+    return lines + rest + _time_lines(record)
+
+
+def _time_lines(record: "RunRecord") -> list[str]:
+    from distsess.tracking.console_lines import describe_incident, describe_straggler, time_parts
+
+    if not record.account:
+        return []
+    incidents = record.result.incidents or []
+    lines = ["", f"Time: {time_parts(record.result)}"]
+    lines += [f"({len(incidents) - _LATEST} earlier incidents)"] * (len(incidents) > _LATEST)
+    lines += map(describe_incident, incidents[-_LATEST:])
+    return lines + [describe_straggler(slow) for _, slow in record.account.stragglers]
 
 
 def report(
@@ -77,7 +92,7 @@ def report(
         typer.Option(metavar="FILE", help="A .png or .svg file. The default is NAME.png here."),
     ] = None,
 ) -> None:
-    """Draw a run: its readings, candidates, roll-backs, training loss and rate."""
+    """Draw a run: its readings, candidates, roll-backs, loss, rate, speed and incidents."""
     if output and output.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"--output: expected a name that ends in .png or .svg (got {output})")
 
@@ -87,7 +102,7 @@ def report(
 
     record, name = read_run(run), run_name(run)
     output = output or Path(f"{name}.png")
-    figure = draw(name, record.history(), record.result)
+    figure = draw(name, record.history(), record.result, record.account)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output)

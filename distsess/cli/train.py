@@ -40,6 +40,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Start a run, or resume it."""
+    since = time.monotonic()
     try:
         with _sigterm_as_ctrl_c():
             from distsess.config.keys import Config
@@ -52,6 +53,7 @@ def train(
                 from distsess.session import TrainingSession
 
                 session = TrainingSession(settings)
+                session._since = since
                 result = session.train(fresh=fresh, profile=profile, verbose=verbose, amend=amend)
     except Abandoned as why:
         print("Left without saving. The last commit is whole.", file=sys.stderr)

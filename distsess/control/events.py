@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from distsess.config.durations import Duration
 from distsess.control.result import Result, SkipCause, Spent
 
 Cause = Literal["plateau", "divergence", "callback"]
 LogKind = Literal["number", "text", "table", "image"]
+LIVE = Duration(0.25, "seconds")
+"""The cadence of the summaries that feed the console's bar and the account of time."""
 
 
 @dataclass(frozen=True)

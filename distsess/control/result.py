@@ -58,6 +58,35 @@ class Tracking:
 
 
 @dataclass(frozen=True)
+class Time:
+    """Seconds since the first `train` began. The other fields add up to `wall`."""
+
+    wall: float
+    training: float
+    validating: float
+    saving: float
+    starting: float
+    recovering: float
+    repeated: float
+    idle: float
+
+    @property
+    def goodput(self) -> float:
+        used = self.wall - self.idle
+        return round(min(1.0, (self.training + self.validating) / used), 4) if used > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class Incident:
+    at: str
+    cause: str
+    rank: int | None = None
+    host: str | None = None
+    seconds_lost: float = 0.0
+    updates_lost: int = 0
+
+
+@dataclass(frozen=True)
 class Result:
     state: RunState
     reason: str | None
@@ -70,6 +99,10 @@ class Result:
     weights_sha256: str | None
     tracking: Tracking | None
     skipped: list[Skip] = field(default_factory=list)
+    # The clock runs on after `Finished`, whose result still equals the one that `train` returns.
+    time: Time | None = field(default=None, compare=False)
+    goodput: float | None = field(default=None, compare=False)
+    incidents: list[Incident] | None = field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

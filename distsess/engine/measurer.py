@@ -21,6 +21,7 @@ from distsess.engine.group import Group
 from distsess.engine.task import Task
 from distsess.errors import InputError
 from distsess.feed.cut import DealtBatch
+from distsess.feed.effort import METER
 from distsess.feed.seeding import seed_generators
 
 _CASTS = {"float32": torch.float32, "float64": torch.float64}
@@ -97,7 +98,17 @@ class Measurer(torch.nn.Module):
         self, batch: DealtBatch, part: int, sums: Sums, eager: bool = False
     ) -> torch.Tensor:
         """Fills `sums` for one micro-batch, and returns the loss to back-propagate."""
-        return self.around(partial(self._loss, batch, part, sums, eager))
+        if self.training and not batch.idle:
+            is_own = self.around is operator.call  # a sharded model waits for the others' weights
+            METER.start(len(batch.offsets[part]), self.device, timed=is_own)
+        try:
+            return self.around(partial(self._loss, batch, part, sums, eager))
+        finally:
+            METER.stop()
+
+    def _gather(self, batch: DealtBatch, tensor: torch.Tensor) -> torch.Tensor:
+        METER.stop()  # from here on it waits for the others
+        return self.gather(batch, tensor)
 
     def _loss(self, batch: DealtBatch, part: int, sums: Sums, eager: bool) -> torch.Tensor:
         start = batch.start
@@ -105,7 +116,7 @@ class Measurer(torch.nn.Module):
             "step", self._seed, int(self.training), start.updates, part, device=self.device
         )
         measure = self._train if self.training and not eager else self._measure
-        with self.autocast(), gathering(partial(self.gather, batch)) as gathered:
+        with self.autocast(), gathering(partial(self._gather, batch)) as gathered:
             measured = _checked(measure(self.model, self.placed(batch.mine[part])))
         self._rows = {}
         for name, value in measured.items():

@@ -1,12 +1,14 @@
 """Reads this rank's part of each batch. It keeps no position: it is told where to start."""
 
 import logging
+import time
 from collections.abc import Iterator
 
 from distsess.config.keys import BatchConfig
 from distsess.control.timeline import Progress, Timeline
 from distsess.errors import RunError
 from distsess.feed.cut import Dealer, DealtBatch
+from distsess.feed.effort import METER
 from distsess.feed.loader_pool import LoaderDiedError, LoaderPool
 
 
@@ -29,6 +31,13 @@ class TrainingBatches:
         self._next: tuple[Progress, int | None] | None = None
 
     def take(self, start: Progress, budget: int | None, count: int) -> Iterator[DealtBatch]:
+        asked = time.perf_counter()
+        for batch in self._take(start, budget, count):
+            METER.count_batch(time.perf_counter() - asked)
+            yield batch
+            asked = time.perf_counter()
+
+    def _take(self, start: Progress, budget: int | None, count: int) -> Iterator[DealtBatch]:
         if not self._timeline.has_length:
             yield from self._dealer.read(self._timeline, start, budget, count)
             return

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import logging
 import math
 import os
 import sys
@@ -16,7 +17,10 @@ from traceback import walk_stack
 from types import FrameType
 
 from distsess.control.roster import Lost
+from distsess.control.stragglers import PULSE_SECONDS, Effort, Stragglers
+from distsess.feed.effort import METER
 from distsess.store import SAVING
+from distsess.tracking.console_lines import describe_straggler
 
 MARGIN = 1.2
 """A rank is ended this much later than the collectives that wait for it time out."""
@@ -39,6 +43,7 @@ class Pulse:
     """The longest command that it has finished."""
     saving: bool = False
     doing: str = "busy"
+    effort: Effort | None = None
 
 
 class Pacer:
@@ -61,6 +66,7 @@ class Pacer:
         if SAVING.is_set():
             self._saving_until = now + _BETWEEN_SAVES
         pulse = Pulse(self._rank, now - self._since, self._longest, now < self._saving_until)
+        pulse = replace(pulse, effort=METER.last)
         return replace(pulse, doing=_doing(self._thread)) if pulse.idle > stuck_after else pulse
 
 
@@ -132,7 +138,7 @@ class Watchdog:
             tenth, last = self._timeout / 10, time.monotonic()
             with suppress(OSError):  # the driver is gone
                 while not done.wait(min(tenth, 0.5)):
-                    if self.rank == 0 or time.monotonic() - last >= tenth:
+                    if self.rank == 0 or time.monotonic() - last >= min(tenth, PULSE_SECONDS):
                         last = time.monotonic()
                         pulse()
 
@@ -157,9 +163,15 @@ class Pulses:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._heard: dict[int, tuple[float, Pulse]] = {}
+        self._stragglers = Stragglers()
 
     def hear(self, pulse: Pulse) -> None:
-        self._heard[pulse.rank] = time.monotonic(), pulse
+        now = time.monotonic()
+        self._heard[pulse.rank] = now, pulse
+        if pulse.effort and (slow := self._stragglers.hear(pulse.rank, pulse.effort, now)):
+            # The session's bookkeeper takes it from the record, for the report.
+            warn = logging.getLogger("distsess").warning
+            warn("%s", describe_straggler(slow), extra={"straggler": slow})
 
     def forget(self, from_rank: int = 0) -> None:
         self._heard = {rank: last for rank, last in self._heard.items() if rank < from_rank}

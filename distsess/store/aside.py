@@ -12,6 +12,7 @@ from distsess.store.history import HISTORY_TABLE
 from distsess.store.lease import Attempt
 from distsess.store.manifest import Stamp
 from distsess.store.tracking_note import TRACKING_NOTE
+from distsess.store.trains import TRAINS
 
 _NOTE = "moving"
 
@@ -29,7 +30,7 @@ def set_aside(folder: Folder, attempt: Attempt) -> str | None:
     target = unfinished_move(folder)
     if not (names or target):
         return None
-    names += filter(folder.holds, (TRACKING_NOTE, HISTORY_TABLE))
+    names += [*filter(folder.holds, (TRACKING_NOTE, HISTORY_TABLE)), *folder.names(TRAINS)]
     if not target:
         target = _free_place(folder)
         # Copying is slow and may be refused, so it comes while the run can still go on.

@@ -25,7 +25,7 @@ from distsess.store.manifest import list_commits
 
 BEAT_SECONDS = 10.0
 POLL_SECONDS = 2.0
-"""How often S3 is asked for a request to stop. With the beats, 0.95 requests a second."""
+"""How often S3 is asked for a request to stop. With the beats, 0.85 requests a second."""
 _DISK_POLL_SECONDS = 0.25
 _BEATS_BETWEEN_LOOKS = 2
 SILENCE_SECONDS = 25.0
@@ -190,6 +190,8 @@ class Lease:
             _held_here.discard(self.session)
             raise
         self.attempt, self._waiting = attempt, True
+        self._last_claim = attempt.number, True
+        """The newest that was seen, and whether it is this session's."""
         self._released, self._wake = False, threading.Event()
         self._heart = threading.Thread(target=self._beat, name="distsess-lease", daemon=True)
         self._heart.start()
@@ -198,6 +200,10 @@ class Lease:
         """Whether the run is without workers."""
         self._waiting = waiting
         self._wake.set()
+
+    def is_held(self) -> bool:
+        """On S3, as of the last beat, which costs no request."""
+        return self._last_claim[1] if self._folder.remote else self._is_mine()
 
     def release(self, failure: str | None = None) -> None:
         _held_here.discard(self.session)
@@ -230,8 +236,13 @@ class Lease:
                     self._on_stop(_STOP_REASON)
 
     def _is_mine(self) -> bool:
-        claimant = _decode(self._folder.read(_claim_name(_newest_claim(self._folder))))
-        return claimant is not None and claimant.session == self.session
+        newest = _newest_claim(self._folder)
+        if self._folder.remote and self._last_claim == (newest, True):  # a claim never changes
+            return True
+        claimant = _decode(self._folder.read(_claim_name(newest)))
+        is_mine = claimant is not None and claimant.session == self.session
+        self._last_claim = newest, is_mine
+        return is_mine
 
     def _write(self, holder: Holder) -> None:
         holder = replace(holder, beat=holder.beat + 1)

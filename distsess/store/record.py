@@ -6,19 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from distsess.control.account import Account
 from distsess.control.events import Event, Validated
 from distsess.control.result import Candidate, Result, RunState, Tracking, Validation
 from distsess.control.weights import Lender, Share, new_memory
 from distsess.errors import InputError
 from distsess.store.aside import unfinished_move
-from distsess.store.folder import Folder
+from distsess.store.folder import Folder, StorageError
 from distsess.store.history import decode_events
-from distsess.store.lease import read_holder
+from distsess.store.lease import Holder, read_holder
 from distsess.store.manifest import DamageError, Manifest, StoredSnapshot, list_commits
 from distsess.store.reader import Reader
 from distsess.store.recovery import Examine, recover
 from distsess.store.snapshot import Snapshot
 from distsess.store.tracking_note import read_tracking
+from distsess.store.trains import read_account
 
 T = TypeVar("T")
 WAITING = "waiting for workers"
@@ -30,6 +32,7 @@ class RunRecord:
     manifest: Manifest
     result: Result
     problems: list[str]
+    account: Account | None = None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -72,11 +75,12 @@ def read_run(
         state, reason = "running", WAITING if holder.waiting else None
     elif state == "running":
         state, reason = "interrupted", "stopped" if holder and holder.released else "killed"
-    result = result_of(folder, last.manifest, state, reason)
+    account = _account_of(folder, last.manifest, holder, alive)
+    result = _result(folder, last.manifest, state, reason, account)
     lacks_history = len(result.validations) < last.manifest.state.verdicts
     if lacks_history and last.stamp not in list_commits(folder):  # a live run has replaced it
         return read_run(folder, verify, examine)
-    return RunRecord(folder, last.manifest, result, last.problems)
+    return RunRecord(folder, last.manifest, result, last.problems, account)
 
 
 def with_candidate(run: str | Folder, use: Callable[[RunRecord, Snapshot], T]) -> T:
@@ -144,6 +148,36 @@ def _read_role(
 
 
 def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str | None) -> Result:
+    """For rank 0, whose `train` is still under way."""
+    account = _account_of(folder.hasty, manifest, holder=None, alive=True)
+    return _result(folder, manifest, status, reason, account)
+
+
+def _account_of(
+    folder: Folder, manifest: Manifest, holder: Holder | None, alive: bool
+) -> Account | None:
+    try:
+        account = read_account(folder, manifest.run_id)
+    except StorageError:
+        return None
+    if not account:
+        return None
+    if holder and holder.session != account.session:
+        alive = False
+    elif holder and holder.released:  # a full disk may have kept the account from saying so
+        account.ending = "failed" if holder.failure else "stopped"
+    if not alive or manifest.status in ("finished", "interrupted"):
+        account.close(manifest.state, manifest.status)
+    return account
+
+
+def _result(
+    folder: Folder,
+    manifest: Manifest,
+    status: RunState,
+    reason: str | None,
+    account: Account | None,
+) -> Result:
     state, candidate, tracking = manifest.state, None, None
     if best := state.candidate:
         path = folder.display(manifest.snapshots["candidate"].files[0])
@@ -151,7 +185,7 @@ def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str 
     if note := read_tracking(folder, manifest.run_id):
         tracking = Tracking(note.uri, note.mlflow_run_id)
     current = manifest.snapshots.get("current")
-    return Result(
+    result = Result(
         state=status,
         reason=reason,
         spent=state.spent,
@@ -164,6 +198,7 @@ def result_of(folder: Folder, manifest: Manifest, status: RunState, reason: str 
         tracking=tracking,
         skipped=list(state.skipped),
     )
+    return account.added_to(result) if account else result
 
 
 def _validations(folder: Folder, manifest: Manifest) -> list[Validation]:

@@ -10,13 +10,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from distsess.config.durations import Duration
-from distsess.control.events import EpochEnded, Event, RolledBack, Trained
+from distsess.control.events import LIVE, EpochEnded, Event, RolledBack, Trained
 from distsess.control.result import Result
 from distsess.redaction import redact
 from distsess.tracking import console_lines as lines
+from distsess.tracking.transcript import Transcript
 
-LIVE = Duration(0.25, "seconds")
-"""The cadence of the summaries that feed the bar."""
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -26,6 +25,7 @@ class Console(logging.Handler):
     def __init__(self, every: Duration | None = None, quiet: bool = False) -> None:
         """With `every`, a progress line is printed at that cadence, even on a terminal."""
         super().__init__()
+        self.opened, self.transcript = time.monotonic(), Transcript()
         self._every = every and str(every)
         self._out = rich.console.Console(
             file=sys.stderr, quiet=quiet, markup=False, highlight=False, emoji=False
@@ -50,10 +50,12 @@ class Console(logging.Handler):
         logger.addHandler(self)
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False
+        self.transcript.tap()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop_bar()
+        self.transcript.untap()
         logger = logging.getLogger("distsess")
         logger.removeHandler(self)
         logger.setLevel(self._logger_before[0])
@@ -85,6 +87,7 @@ class Console(logging.Handler):
     def _show_live(self, event: Trained) -> None:
         self._pace.add(event)
         position, rest = lines.position(event), self._pace.describe(event)
+        is_due = not self._every and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if self._out.is_interactive:
             self._bar.update(
                 self._row,
@@ -93,15 +96,25 @@ class Console(logging.Handler):
                 total=event.epoch_updates,
                 rest=rest,
             )
-            self._bar.start()
-            self._bar.refresh()
-        elif not self._every and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            with self.transcript.muted():
+                self._bar.start()
+                self._bar.refresh()
+            self.transcript.tap()  # a live bar has streams of its own
+            if is_due:
+                self._note(f"{position}  {rest}")
+        elif is_due:
             self._say(f"{position}  {rest}")
 
     def _stop_bar(self) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            with self.transcript.muted():
+                self._bar.stop()
 
     def _say(self, line: str, style: str = "") -> None:
+        self._note(line)
+        with self.transcript.muted():
+            self._out.print(redact(line), style=style or None, soft_wrap=True)
+
+    def _note(self, line: str) -> None:
         self._last_line = time.monotonic()
-        self._out.print(redact(line), style=style or None, soft_wrap=True)
+        self.transcript.add(line)

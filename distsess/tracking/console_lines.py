@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from distsess.control.events import (
     Trained,
     Validated,
 )
-from distsess.control.result import Result, listed_samples
+from distsess.control.result import Incident, Result, listed_samples
+from distsess.control.stragglers import Straggler
 
 _CAUSES = {
     "plateau": "No improvement",
@@ -104,6 +106,8 @@ def conclusion(result: Result) -> list[str]:
         f"{result.state.capitalize()}{why} after {counted(spent.updates, 'update')}, "
         f"{counted(len(result.rollbacks), 'roll-back')} and {clock(spent.seconds)}"
     ]
+    if whole := wall_clock(result):
+        lines.append(whole)
     if result.skipped:
         named = {sample for skip in result.skipped for sample in skip.samples}
         at_fault = f"; at fault: training {listed_samples(named)}" if named else ""
@@ -117,6 +121,51 @@ def conclusion(result: Result) -> list[str]:
     if result.state == "interrupted":
         lines.append("Run the same command again to resume.")
     return lines
+
+
+def wall_clock(result: Result) -> str | None:
+    if not result.time:
+        return None
+    line = f"Wall clock {clock(result.time.wall)}, goodput {result.time.goodput:.0%}"
+    if incidents := result.incidents:
+        seconds = sum(incident.seconds_lost for incident in incidents)
+        updates = sum(incident.updates_lost for incident in incidents)
+        line += f"; {counted(len(incidents), 'incident')} cost {_cost(seconds, updates)}"
+    return line
+
+
+def time_parts(result: Result) -> str:
+    parts = asdict(result.time) if result.time else {}
+    shown = {name: part for name, part in parts.items() if name != "wall" and part >= 0.05}
+    return ", ".join(f"{name} {duration(seconds)}" for name, seconds in shown.items())
+
+
+def describe_incident(incident: Incident) -> str:
+    rank = "" if incident.rank is None else f", rank {incident.rank}"
+    host = f" on {plain(incident.host)}" if incident.host else ""
+    cost = _cost(incident.seconds_lost, incident.updates_lost)
+    return f"{incident.at}  {incident.cause}{rank}{host}: lost {cost}"
+
+
+def describe_straggler(slow: Straggler) -> str:
+    return (
+        f"Rank {slow.rank} on {plain(slow.host)} keeps the others waiting: its own work takes "
+        f"{slow.factor:,.1f} times as long as theirs"
+    )
+
+
+def _cost(seconds: float, updates: int) -> str:
+    return f"{duration(seconds)} and {counted(updates, 'update') if updates else 'no update'}"
+
+
+def plain(text: str, length: int = 64) -> str:
+    """A user's text as part of one line, with nothing that a terminal would obey."""
+    line = "".join(letter if letter.isprintable() else " " for letter in text)
+    return line if len(line) <= length else f"{line[: length - 1]}…"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else clock(seconds)
 
 
 def listed(metrics: Mapping[str, float]) -> str:

@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from distsess.control.account import Account
 from distsess.control.events import Committed, Event, Finished, without_rows
 from distsess.redaction import redact
 from distsess.tracking.sidecar import Attachment, CallError, Sidecar
@@ -25,6 +26,7 @@ LONGEST_WAIT = 9.0
 BRIEF_WAIT = 3.0
 """For a run that did not finish: an interrupted one must be gone within 10 s of the signal."""
 SECONDS_BETWEEN_SENDS = 2.0
+SECONDS_BETWEEN_ACCOUNTS = 60.0
 LONGEST_PAUSE = 30.0
 LAST_PAUSE = 0.3
 LAST_TRIES = 3
@@ -47,6 +49,7 @@ class Mirror:
     is what the run has already committed. `remember(mlflow_run_id, complete)` is told when the
     MLflow run is known, and again when all is sent. `attach(folder)` writes a finished run's
     further artifacts. The first is called on a background thread, the second in a fork.
+    `account()` reads the run's account of time, on that thread too: after a commit, and at the end.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Mirror:
         remember: Callable[[str, bool], None],
         attach: Callable[[Path], None] | None = None,
         attributes: Mapping[str, Any] | None = None,
+        account: Callable[[], Account | None] = lambda: None,
     ) -> None:
         self._uri = uri
         began = time.time() - (history[-1].spent.seconds if history else 0.0)
@@ -66,6 +70,7 @@ class Mirror:
         self._events = list(history)
         self._remember = remember
         self._attach = attach
+        self._account, self._has_committed, self._next_account = account, False, 0.0
         self._attachment: Attachment | None = None
         self._sidecar: Sidecar | None = None
         self._handed = 0  # how many of the events the sidecar has
@@ -82,6 +87,7 @@ class Mirror:
             log.warning("MLflow is not installed, so this run is not tracked")
 
     def __call__(self, event: Event) -> None:
+        self._has_committed |= isinstance(event, Committed)
         if isinstance(event, Committed) or not self._thread.is_alive():
             return
         self._events.append(without_rows(event))
@@ -153,6 +159,11 @@ class Mirror:
             return
         mlflow_run_id = sidecar.call("open")
         self._note(mlflow_run_id, False)
+        if last or (self._has_committed and time.monotonic() > self._next_account):
+            self._has_committed = False
+            self._next_account = time.monotonic() + SECONDS_BETWEEN_ACCOUNTS
+            if account := self._account():
+                sidecar.call("take_account", account)
         sidecar.call("send")
         end = self._events[self._handed - 1]
         if last and isinstance(end, Finished):

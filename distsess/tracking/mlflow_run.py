@@ -19,6 +19,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from distsess import __version__
 from distsess.config.text import flattened, merged
+from distsess.control.account import Account
 from distsess.control.events import Event, Finished, Logged, Started
 from distsess.control.result import Result
 from distsess.errors import RunError
@@ -26,7 +27,7 @@ from distsess.redaction import redact
 from distsess.tracking.mlflow_logs import LogSender
 from distsess.tracking.mlflow_model import complete_model, history_entry
 from distsess.tracking.names import MODEL_DRAFT, Keys, run_name
-from distsess.tracking.series import Point, Series
+from distsess.tracking.series import Point, Series, time_points
 
 ID_TAG = "distsess.run_id"
 SENDER_TAG = "distsess.sender"
@@ -63,6 +64,7 @@ class MlflowRun:
         self._tags = {SENDER_TAG: senders[-1]}
         self._status = "RUNNING"
         self._remote: _Remote | None = None
+        self._account: Account | None = None
 
     def add(self, events: Sequence[Event]) -> None:
         for event in events:
@@ -73,6 +75,11 @@ class MlflowRun:
                 self._logs.append(event)
             if isinstance(event, Finished):
                 self._status = STATUS[event.result.state]
+
+    def take_account(self, account: Account) -> None:
+        self._account = account
+        self._tags["time.goodput"] = f"{account.time().goodput:.4f}"
+        self._tags["time.incidents"] = str(len(account.incidents))
 
     def open(self) -> str:
         """The id of the MLflow run, which is created if there is none."""
@@ -86,18 +93,31 @@ class MlflowRun:
     def send(self) -> None:
         """Parameters, metrics and the status, and then what takes longer."""
         with self._connected() as remote:
-            remote.log(self._parameters, self._tags, self._points)
+            remote.log(self._parameters, self._tags, self._points, self._totals())
             remote.set_status(self._status, self._events[-1].spent.seconds)
             remote.log_artifacts(self._logs)
 
+    def _totals(self) -> list[Point]:
+        """At the end of a `train`. A name that a callback has logged stays the callback's."""
+        end = self._events[-1]
+        if not (self._account and isinstance(end, Finished)):
+            return []
+        taken = {point.key for point in self._points}
+        return [point for point in time_points(self._account, end) if point.key not in taken]
+
     def upload_report(self, result: Result) -> None:
-        """The whole configuration and the picture."""
+        """The whole configuration, the picture and the incidents."""
         from distsess.tracking.picture import draw  # a second that metrics should not wait for
 
         text = yaml.safe_dump(dict(self._config), sort_keys=False, allow_unicode=True)
         with tempfile.TemporaryDirectory(prefix="distsess-") as folder:
             Path(folder, "config.yaml").write_text(text, encoding="utf-8")
-            draw(self._name, self._events, result).savefig(Path(folder, "report.png"))
+            if self._account:
+                result = self._account.added_to(result)
+                fields = {key: result.to_dict()[key] for key in ("time", "goodput", "incidents")}
+                Path(folder, "time.json").write_text(json.dumps(fields, indent=2))
+            figure = draw(self._name, self._events, result, self._account)
+            figure.savefig(Path(folder, "report.png"))
             self.upload(Path(folder))
 
     def upload(self, folder: Path) -> None:
@@ -166,7 +186,7 @@ class MlflowRun:
         return all(
             (last.key, last.step, _comparable(last.value)) in ours
             for last in run.data.to_proto().metrics
-            if not last.key.startswith("test/")  # no history holds these
+            if not last.key.startswith(("test/", "time/"))  # no history holds these
         )
 
 
@@ -195,7 +215,9 @@ class _Remote:
     def fetch(self) -> Run:
         return self._client.get_run(self.id)
 
-    def log(self, params: dict[str, str], tags: dict[str, str], points: list[Point]) -> None:
+    def log(
+        self, params: dict[str, str], tags: dict[str, str], points: list[Point], totals: list[Point]
+    ) -> None:
         new_params = {key: value for key, value in params.items() if key not in self._params}
         # A parameter can never be changed, so a tag holds its present value.
         tags = tags | {
@@ -205,7 +227,7 @@ class _Remote:
         }
         new_tags = {key: value for key, value in tags.items() if self._tags.get(key) != value}
         metrics = []
-        for key, step, value, seconds in points[self.seen :]:
+        for key, step, value, seconds in [*points[self.seen :], *totals]:
             if step > self._last_steps.get(key, -1):
                 self._last_steps[key] = step
                 metrics.append(Metric(key, value, self._time_after(seconds), step))

@@ -2,30 +2,43 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from distsess.control.account import Account
 from distsess.control.events import Event, RolledBack, Skipped, Started, Trained, Validated
 from distsess.control.result import Result
 from distsess.redaction import redact
+from distsess.tracking.clock_panels import draw_clock
+from distsess.tracking.console_lines import plain
 
 KEPT, ABANDONED, SHADE = "#1f5fa8", "#9aa0a6", "#f0f1f3"
 READING, CANDIDATE, ROLLBACK, INK = "#7fb2e5", "#1a9150", "#d1492e", "#444a52"
 _LEGEND = ["kept", "abandoned", "reading", "candidate", "best", "roll-back", "skip", "restart"]
+_LEGEND += ["incident", "slow rank", "idle"]
 E = TypeVar("E", bound=Event)
 _EARLY = 0.15  # the first part of a run, whose large values would flatten all the rest
 
 
-def draw(name: str, events: Sequence[Event], result: Result) -> Figure:
+def draw(
+    name: str, events: Sequence[Event], result: Result, account: Account | None = None
+) -> Figure:
     trained = [event for event in _of(Trained, events) if "loss" in event.metrics]
     windows, rollbacks = _of(Validated, events), _of(RolledBack, events)
     heights = [3.0, 2.0, 1.0] if windows else [3.0, 1.0]
-    figure = Figure(figsize=(10, 1.4 + sum(heights)), dpi=130, layout="constrained")
-    panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    clock = [1.7, 0.9] if account and account.spans else []
+    size = 10, 1.4 + sum(heights) + 1.4 * sum(clock)
+    figure = Figure(figsize=size, dpi=130, layout="constrained")
+    panels = figure.subplots(len(heights + clock), height_ratios=heights + clock)
+    panels, clock_panels = _sharing_x(panels[: len(heights)]), _sharing_x(panels[len(heights) :])
+    if account and clock:
+        for axes in clock_panels:
+            _frame(axes, [])
+        draw_clock(clock_panels[0], clock_panels[1], account, result)
     for axes in panels:
         _frame(axes, rollbacks)
     if windows:
@@ -43,11 +56,18 @@ def draw(name: str, events: Sequence[Event], result: Result) -> Figure:
     panels[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     summary = _summary(result, windows)
     title = panels[0].set_title(summary, loc="left", pad=10, size=10, color=INK, parse_math=False)
-    heading = {"weight": "bold", "size": 14, "va": "bottom", "parse_math": False}
-    panels[0].annotate(_cut(name, 70), (0, 1.2), xycoords=title, **heading)
+    heading: dict[str, Any] = {"weight": "bold", "size": 14, "va": "bottom", "parse_math": False}
+    panels[0].annotate(plain(name, 70), (0, 1.2), xycoords=title, **heading)
     _legend(figure)
     figure.align_ylabels()
     return figure
+
+
+def _sharing_x(panels: Sequence[Axes]) -> Sequence[Axes]:
+    for axes in panels[:-1]:
+        axes.sharex(panels[-1])
+        axes.tick_params(labelbottom=False)
+    return panels
 
 
 def _legend(figure: Figure) -> None:
@@ -58,7 +78,8 @@ def _legend(figure: Figure) -> None:
     }
     if labels := sorted(handles, key=_LEGEND.index):
         entries = [handles[label] for label in labels]
-        figure.legend(entries, labels, loc="outside lower center", ncols=8, frameon=False)
+        columns = len(labels) if len(labels) <= 8 else 6
+        figure.legend(entries, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
 def _of(kind: type[E], events: Sequence[Event]) -> list[E]:
@@ -117,7 +138,7 @@ def _validation(axes: Axes, windows: list[Validated], rollbacks: list[RolledBack
         arrow = {"arrowstyle": "->", "color": ROLLBACK, "shrinkA": 0, "shrinkB": 4}
         to, start = (back.to_spent_updates, level), (back.spent.updates, level)
         axes.annotate("", to, start, arrowprops=arrow)
-    label = f"validation {_cut(windows[-1].metric, 24)}"
+    label = f"validation {plain(windows[-1].metric, 24)}"
     _focus(axes, label, steps, readings, always=list(promoted.values())[-1:])
 
 
@@ -162,7 +183,7 @@ def _marks(axes: Axes, events: Sequence[Event], label: str, marker: str, color: 
 
 
 def _summary(result: Result, windows: list[Validated]) -> str:
-    reason = f" ({_cut(redact(result.reason), 50)})" if result.reason else ""
+    reason = f" ({plain(redact(result.reason), 50)})" if result.reason else ""
     count = len(result.rollbacks)
     run = (
         f"{result.state.capitalize()}{reason}: {result.spent.updates:,} updates in "
@@ -171,14 +192,9 @@ def _summary(result: Result, windows: list[Validated]) -> str:
     )
     scores = []
     if (best := result.candidate) and windows and best.value is not None:
-        metric = _cut(windows[-1].metric, 24)
+        metric = plain(windows[-1].metric, 24)
         scores.append(f"Best {metric} {best.value:.5g} at epoch {best.epoch}, update {best.update}")
     if result.test:
         first = list(result.test.items())[:3]
-        scores.append("Test " + ", ".join(f"{_cut(k, 14)} {value:.5g}" for k, value in first))
+        scores.append("Test " + ", ".join(f"{plain(k, 14)} {value:.5g}" for k, value in first))
     return "\n".join(filter(None, [run, ".  ".join(scores)]))
-
-
-def _cut(text: str, length: int) -> str:
-    line = "".join(letter if letter.isprintable() else " " for letter in text)
-    return line if len(line) <= length else f"{line[: length - 1]}…"

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import NamedTuple
 
+from distsess.control.account import Account
 from distsess.control.events import (
     EpochEnded,
     Event,
@@ -73,6 +75,20 @@ class Series:
             self._seconds[activity] += seconds
         whole = sum(self._seconds.values()) or 1.0
         return {f"time_share/{name}": part / whole for name, part in self._seconds.items()}
+
+
+def time_points(account: Account, end: Finished) -> list[Point]:
+    time, incidents = account.time(), [incident for _, incident in account.incidents]
+    values = asdict(time) | {
+        "goodput": time.goodput,
+        "incidents": len(incidents),
+        "seconds_lost": sum(incident.seconds_lost for incident in incidents),
+        "updates_lost": sum(incident.updates_lost for incident in incidents),
+    }
+    step, seconds = end.spent.updates, end.spent.seconds
+    return [
+        Point(key, step, float(value), seconds) for key, value in _under("time", values).items()
+    ]
 
 
 def _window(event: Validated) -> Iterator[tuple[int, Mapping[str, float]]]:

@@ -2,14 +2,17 @@
 
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from distsess.control.account import Account
 from distsess.control.events import Event, Finished
+from distsess.errors import ExplainedError
 from distsess.redaction import redact
 from distsess.store.folder import Folder
 from distsess.store.manifest import Manifest
-from distsess.store.record import RunRecord
+from distsess.store.record import RunRecord, read_run
 from distsess.store.tracking_note import TrackingNote, is_copy, read_tracking, write_tracking
 from distsess.tracking.mirror import BRIEF_WAIT, LONGEST_WAIT, Mirror
 from distsess.worker.job import Job
@@ -36,9 +39,22 @@ def open_mirror(
 
         draft_attachment(config.run_dir, job.task, scratch)
 
+    def account() -> Account | None:
+        with suppress(ExplainedError):
+            return read_run(folder).account
+        return None
+
     recorded, attributes = config.recorded(), manifest.attributes
     return Mirror(
-        config.tracking.uri, run_id, senders, recorded, history, remember, attach, attributes
+        config.tracking.uri,
+        run_id,
+        senders,
+        recorded,
+        history,
+        remember,
+        attach,
+        attributes,
+        account,
     )
 
 

@@ -10,7 +10,7 @@ from distsess.config.keys import OptimizerConfig
 from distsess.control.callbacks import Callbacks
 from distsess.control.commands import Restore
 from distsess.control.coordinator import Coordinator
-from distsess.control.events import Callback, Event, Trained
+from distsess.control.events import LIVE, Callback, Event, Trained
 from distsess.control.plan import Plan
 from distsess.control.state import State
 from distsess.engine.replica import Replica
@@ -23,7 +23,6 @@ from distsess.store.record import result_of
 from distsess.store.recovery import recover
 from distsess.store.snapshot import Snapshot
 from distsess.store.writer import Writer
-from distsess.tracking.console import LIVE
 from distsess.tracking.history_table import history_csv
 from distsess.worker.job import Job
 from distsess.worker.leader import Host, Leader

@@ -1,6 +1,7 @@
 """Survivors go on in their own processes, and the unbroken run comes out."""
 
 import signal
+import socket
 import time
 from collections import Counter
 from dataclasses import replace
@@ -99,6 +100,10 @@ def test_a_reproducible_run_loses_each_rank_and_goes_on_with_fewer_meanwhile(tmp
     assert not repeated
     assert sizes(tmp_path / "run")[:5] == [3, 2, 3, 2, 3]
     assert len(pids(fate)) <= 6
+    result = read_run(str(tmp_path / "run")).result
+    losses = [(each.cause, each.rank, each.host, each.updates_lost) for each in result.incidents]
+    assert losses == [("worker died", rank, socket.gethostname(), 0) for rank in range(3)]
+    assert result.time.repeated == 0 < sum(each.seconds_lost for each in result.incidents)
 
 
 @pytest.mark.parametrize("compression", [None, "bf16"])

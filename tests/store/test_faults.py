@@ -42,8 +42,8 @@ def cut_power_at(monkeypatch, number):
         original = getattr(owner, name)
 
         def guarded(*arguments, **keywords):
-            if threading.current_thread().name == "distsess-lease":
-                return None  # beats come by the clock, and would shift the count
+            if threading.current_thread().name in ("distsess-lease", "distsess-books"):
+                return None  # these write by the clock, and would shift the count
             if done or next(counter) == number:
                 done.append(name)
                 raise PowerCut

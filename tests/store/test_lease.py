@@ -8,9 +8,13 @@ import psutil
 import pytest
 
 import distsess as ds
+from distsess import bookkeeper
+from distsess.control.state import State
 from distsess.store import lease
 from distsess.store.folder import Folder
+from distsess.store.manifest import Manifest
 from distsess.store.record import read_run
+from distsess.tracking.console import Console
 from tests.support.racing import race_for
 from tests.support.toy import Toy, train
 from tests.support.waiting import wait_until
@@ -149,7 +153,7 @@ def test_a_stop_request_is_found_whatever_the_workers_do(folder, monkeypatch, wo
 
 
 @pytest.mark.cluster
-def test_the_lease_and_rank_0_together_cost_a_request_a_second(proxy, monkeypatch):
+def test_the_lease_the_log_and_rank_0_together_cost_a_request_a_second(proxy, monkeypatch):
     speed_up, folder = 10, Folder(proxy.uri(f"bucket/{uuid.uuid4().hex}"))
     for name in ("BEAT_SECONDS", "POLL_SECONDS"):
         monkeypatch.setattr(lease, name, getattr(lease, name) / speed_up)
@@ -157,10 +161,15 @@ def test_the_lease_and_rank_0_together_cost_a_request_a_second(proxy, monkeypatc
     held.set_waiting(False)
     wait_until(lambda: not lease.read_holder(folder).waiting)
     (listener := lease.StopListener(folder, held.session, lambda reason: asked.set())).start()
-    proxy.log.clear()
-    began = time.monotonic()
-    time.sleep(3.5)
-    assert len(proxy.log) <= (time.monotonic() - began) * speed_up
+    monkeypatch.setattr(bookkeeper, "S3_SECONDS", bookkeeper.S3_SECONDS / speed_up)
+    with bookkeeper.Bookkeeper(folder, console := Console()) as books:
+        books.open(held, Manifest("id", "running", None, {}, {}, State()), damaged=False)
+        proxy.log.clear()
+        began = time.monotonic()
+        console.transcript.add("progress")
+        time.sleep(3.5)
+        assert len(proxy.log) <= (time.monotonic() - began) * speed_up
+        assert b"progress" in wait_until(lambda: folder.read("trains/0001.log"))
     lease.ask_to_stop(folder, lease.read_holder(folder))
     assert asked.wait(10)
     listener.close()

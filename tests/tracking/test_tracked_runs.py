@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -108,6 +109,15 @@ def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
 
     run = check_mirrored(client, tmp_path, config, unbroken)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    result, metrics = read_run(config["run_dir"]).result, run.data.metrics
+    assert (metrics["time/incidents"], run.data.tags["time.incidents"]) == (3, "3")
+    assert metrics["time/idle"] == result.time.idle > 0
+    assert 0 < metrics["time/goodput"] < 1
+    kept = json.loads(
+        Path(client.download_artifacts(run.info.run_id, "time.json", str(tmp_path))).read_text()
+    )
+    assert kept["incidents"] == result.to_dict()["incidents"]
+    assert [incident["cause"] for incident in kept["incidents"]] == ["killed"] * 3
     assert run.data.params["task.dropout"] == "0.2"
     sent = client.download_artifacts(run.info.run_id, "config.yaml", str(tmp_path))
     assert ds.Config.from_yaml(sent).task.arguments == {}  # Line() would refuse its attribute

@@ -1,0 +1,66 @@
+"""What each `train` leaves of itself: its log, and the account of the run's time up to its end.
+
+Both bear its attempt's number, so one that was fenced cannot write over its successor's.
+"""
+
+import re
+from contextlib import suppress
+from functools import cache
+
+from pydantic import TypeAdapter
+
+from distsess.control.account import Account
+from distsess.store.folder import Folder
+
+TRAINS = "trains"
+KEPT_LOGS, _KEPT_ACCOUNTS = 20, 2
+_NAME = re.compile(rf"{TRAINS}/(\d+)\.(json|log)(\..*)?")
+
+
+def account_name(attempt: int) -> str:
+    return f"{TRAINS}/{attempt:04d}.json"
+
+
+def log_name(attempt: int) -> str:
+    return f"{TRAINS}/{attempt:04d}.log"
+
+
+def encode_account(account: Account) -> bytes:
+    return _adapter().dump_json(account)
+
+
+def read_account(folder: Folder, run_id: str) -> Account | None:
+    """The newest that is intact."""
+    for name in reversed(_of_kind(folder.names(TRAINS), "json")):
+        with suppress(ValueError, KeyError):
+            account = _adapter().validate_json(folder.read(name) or b"")
+            account.time()
+            if account.run_id == run_id:
+                return account
+    return None
+
+
+def newest_log(folder: Folder) -> str | None:
+    return next(reversed(_of_kind(folder.names(TRAINS), "log")), None)
+
+
+def prune(folder: Folder) -> None:
+    """Keeps the first log too, which tells how the run began."""
+    names = folder.names(TRAINS)
+    logs, accounts = _of_kind(names, "log"), _of_kind(names, "json")
+    kept = {*logs[:1], *logs[1 - KEPT_LOGS :], *accounts[-_KEPT_ACCOUNTS:]}
+    for name in names:
+        if _NAME.fullmatch(name) and name not in kept:
+            folder.delete(name)
+
+
+def _of_kind(names: list[str], kind: str) -> list[str]:
+    """Oldest first."""
+    matches = filter(None, map(_NAME.fullmatch, names))
+    found = {int(match[1]): match[0] for match in matches if match[2] == kind and not match[3]}
+    return [found[number] for number in sorted(found)]
+
+
+@cache
+def _adapter() -> TypeAdapter[Account]:
+    return TypeAdapter(Account)
