@@ -56,6 +56,8 @@ class Holder:
     """For workers."""
     released: bool = False
     failure: str | None = None
+    generation: int = 0
+    """In a claim: of the group whose rank 0 has made it."""
 
     def is_alive(self, folder: Folder) -> bool | None:
         """None if only its heartbeat can tell."""
@@ -155,18 +157,29 @@ class Attempt:
         return Attempt(folder, number) if folder.create(_claim_name(number), claim) else None
 
     @staticmethod
-    def within(folder: Folder, session: str) -> "Attempt":
-        """The next one of a `train` that holds the lease, for its rank 0."""
+    def within(folder: Folder, session: str, generation: int = 0) -> "Attempt":
+        """The next one of a `train` that holds the lease, for the rank 0 of this generation.
+
+        One that was dropped before it could claim must not wake and fence its own successor.
+        """
         newest = _newest_claim(folder)
-        holder = _decode(folder.read(_claim_name(newest)))
-        if holder and holder.session == session:  # noqa: SIM102
-            if attempt := Attempt.claim(folder, newest + 1, holder):
+        while True:
+            holder = _last_claimant(folder, newest)
+            if not holder or holder.session != session or holder.generation > generation:
+                raise _fenced(folder)
+            newest += 1
+            if attempt := Attempt.claim(folder, newest, replace(holder, generation=generation)):
                 return attempt
-        raise _fenced(folder)
 
     def check(self) -> None:
         if _newest_claim(self.folder) != self.number:
             raise _fenced(self.folder)
+
+    def has_heir(self, session: str) -> bool:
+        """Whether another rank 0 of the same `train` has taken over."""
+        newest = _newest_claim(self.folder)
+        holder = _last_claimant(self.folder, newest) if newest > self.number else None
+        return holder is not None and holder.session == session
 
 
 class Lease:
@@ -271,11 +284,21 @@ def prove_access(folder: Folder, session: str, rank: int) -> None:
 
 def _holder_under(folder: Folder, number: int) -> Holder | None:
     """Who made this claim, with its latest news. Format 1 has only the news."""
+    claimant, news = _decode(_filled_claim(folder, number)), _decode(folder.read(_LEASE))
+    return claimant if claimant and not (news and news.session == claimant.session) else news
+
+
+def _last_claimant(folder: Folder, newest: int) -> Holder | None:
+    """It looks past a claim that stays empty, as one does whose maker is killed at that moment."""
+    claims = (_filled_claim(folder, number) for number in range(newest, 0, -1))
+    return _decode(next((claim for claim in claims if claim != b""), None))
+
+
+def _filled_claim(folder: Folder, number: int) -> bytes | None:
     deadline = time.monotonic() + _SECONDS_TO_FILL_A_CLAIM
     while (claim := folder.read(_claim_name(number))) == b"" and time.monotonic() < deadline:
         time.sleep(0.01)  # on a disk, a file is created first and then filled
-    claimant, news = _decode(claim), _decode(folder.read(_LEASE))
-    return claimant if claimant and not (news and news.session == claimant.session) else news
+    return claim
 
 
 def _decode(data: bytes | None) -> Holder | None:

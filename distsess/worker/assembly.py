@@ -104,8 +104,8 @@ class _Parts:
             self._vault = Vault(made, self._folder, job.plan.config.origin)
         return self.replica, self._vault
 
-    def lead(self, notes: Notes | None) -> Leader | None:
-        office = leading(self._job, *self.build(), self._host, self._folder, notes)
+    def lead(self, generation: int, notes: Notes | None) -> Leader | None:
+        office = leading(self._job, *self.build(), self._host, self._folder, generation, notes)
         return self._held.enter_context(office)
 
     def _sign(self) -> None:

@@ -17,7 +17,7 @@ from distsess.engine.replica import Replica
 from distsess.errors import one_line, suggestion
 from distsess.store.folder import Folder
 from distsess.store.history import HISTORY_TABLE
-from distsess.store.lease import Attempt
+from distsess.store.lease import Attempt, FencedError
 from distsess.store.manifest import DamageError
 from distsess.store.record import result_of
 from distsess.store.recovery import recover
@@ -36,11 +36,17 @@ logger = logging.getLogger("distsess")
 
 @contextmanager
 def leading(
-    job: Job, replica: Replica, vault: Vault, host: Host, folder: Folder, notes: Notes | None
+    job: Job,
+    replica: Replica,
+    vault: Vault,
+    host: Host,
+    folder: Folder,
+    generation: int,
+    notes: Notes | None,
 ) -> Iterator[Leader | None]:
     """Yields None if the run cannot be taken over from `notes`."""
     config = job.plan.config
-    attempt = Attempt.within(folder, job.session)  # first, since it fences the last rank 0
+    attempt = Attempt.within(folder, job.session, generation)  # first: it fences the last rank 0
     opened = _inherit(job, vault, attempt, notes) if notes else _recover(job, vault, attempt)
     if not opened:
         yield None
@@ -80,7 +86,10 @@ def leading(
             yield leader
         except Exception as error:
             with suppress(Exception):  # the first error is the one to show
-                leader.finish(result_of(folder, writer.manifest, "failed", one_line(error)))
+                # One that has been dropped meets these, and its heir says how the run ends.
+                is_shut_out = isinstance(error, FencedError | DamageError)
+                if not (is_shut_out and attempt.has_heir(job.session)):
+                    leader.finish(result_of(folder, writer.manifest, "failed", one_line(error)))
             raise
         finally:
             if mirror:
@@ -117,14 +126,16 @@ def _inherit(
         return None
     centres = [each for each in (state.candidate, state.window and state.window.centre) if each]
     unstored = wanted - writer.snapshots.keys()
-    if (spare := vault.spare) and spare[0] in unstored:
+    # The replicas themselves hold the current state, unless they have been sent to another.
+    is_loaded = handover.loaded == state.current and not isinstance(notes.command, Restore)
+    # That one is better captured anew, since no rank may yet have seen whether it is finite.
+    lacking = unstored - ({state.current} - {each.key for each in centres} if is_loaded else set())
+    if (spare := vault.spare) and spare[0] in lacking:
         key, weights = spare
         progress = next((each.progress for each in centres if each.key == key), state.progress)
         writer.store(key, Snapshot(weights, progress, config.recorded(), job.task.assets))
         unstored.remove(key)
-    # The replicas themselves hold the current state, unless they have been sent to another.
-    is_loaded = handover.loaded == state.current and not isinstance(notes.command, Restore)
-    if unstored & {each.key for each in centres} or (unstored and not is_loaded):
+    if unstored & lacking:
         with writer:
             return None
     return writer, state, unstored

@@ -40,7 +40,7 @@ class Parts(Protocol):
     def build(self) -> tuple[Replica, Vault]:
         """Makes them the first time."""
 
-    def lead(self, notes: Notes | None) -> Leader | None:
+    def lead(self, generation: int, notes: Notes | None) -> Leader | None:
         """From the last commit, or from `notes`. None if those lack something."""
 
 
@@ -91,14 +91,14 @@ class Member:
             if group.rank:
                 vault.recover()
             else:
-                self._leader = parts.lead(None)
+                self._leader = parts.lead(seating.generation, None)
         else:
             self._notes = group.broadcast(self._notes, seating.source)
             self._notes.is_current = False
             vault.share_state(seating.source, seating.behind)
             replica.regroup(seating.source)
             if group.rank == 0:
-                self._leader = self._leader or parts.lead(self._notes)
+                self._leader = self._leader or parts.lead(seating.generation, self._notes)
             if not group.broadcast(self._leader is not None):
                 self._notes = Notes()
                 return

@@ -186,6 +186,23 @@ def test_a_stale_driver_cannot_start_another_attempt(folder, monkeypatch):
     assert lease.read_holder(folder).failure is None
 
 
+def test_a_dropped_rank_0_cannot_fence_its_successor(folder):
+    held = lease.Lease(folder, on_stop=print)
+    successor = lease.Attempt.within(folder, held.session, generation=3)
+    with pytest.raises(lease.FencedError):
+        lease.Attempt.within(folder, held.session, generation=2)
+    successor.check()
+    held.release()
+
+
+def test_a_claim_that_a_killed_rank_0_left_empty_does_not_stop_its_heir(folder, monkeypatch):
+    monkeypatch.setattr(lease, "_SECONDS_TO_FILL_A_CLAIM", 0)
+    held = lease.Lease(folder, on_stop=print)
+    folder.create(f"attempts/{held.attempt.number + 1:08d}", b"")
+    assert lease.Attempt.within(folder, held.session).number == held.attempt.number + 2
+    held.release()
+
+
 def test_a_worker_that_sees_another_folder_names_the_key(folder, tmp_path):
     held = lease.Lease(folder, on_stop=print)
     lease.prove_access(folder, held.session, rank=1)
