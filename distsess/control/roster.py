@@ -156,6 +156,7 @@ class Roster:
         self._heard, self._seated, self._arrived = {}, {}, {}
         self._size = size
         self._closing = self._is_broken = self._has_culprit = self._is_waiting = False
+        self._trains_short = False
         self._summons: Summons | None = None
 
     @property
@@ -269,15 +270,17 @@ class Roster:
 
     def _seat_those_here(self) -> None:
         veterans = [self._arrived[member].report for member in self._seated]
+        needed = max((each.fewest or self._size for each in veterans), default=self._size)
+        # They break off themselves on finding that they are too few, as at the first `ds.gather`.
+        self._has_culprit |= self._is_broken and self._trains_short and len(veterans) < needed
         if self._is_broken and not self._has_culprit:
             self._has_culprit = True
             trouble = next(each.trouble for each in veterans if each.trouble)
             self._report(Lost(trouble, "connection lost"), counts=True)
             if self._restarts > self._max_restarts:
                 return
-        needed = max((each.fewest or self._size for each in veterans), default=self._size)
         trains = len(self._arrived) >= min(needed, self._size) and not self._closing
-        is_whole = bool(veterans) and all(each.standing for each in veterans)
+        is_whole = _agree([each.standing for each in veterans])
         if trains or (is_whole and not any(each.is_saved for each in veterans)):
             self._seat(trains, is_whole)
         elif veterans:
@@ -306,5 +309,12 @@ class Roster:
             seating = replace(seating, source=standings.index(best), behind=tuple(behind))
         self._mail += [(member, replace(seating, rank=r)) for r, member in enumerate(members)]
         self._seated = {member: (rank, hosts[rank]) for rank, member in enumerate(members)}
-        self._arrived, self._summons = {}, None
+        self._arrived, self._summons, self._trains_short = {}, None, trains and is_short
         self._is_broken = self._has_culprit = self._is_waiting = False
+
+
+def _agree(standings: list[Standing | None]) -> bool:
+    """Replicas that have got as far and yet differ have drifted, and either may be the bad one."""
+    known = {*filter(None, standings)}
+    places = {(each.commands, each.changes) for each in known}
+    return bool(standings) and all(standings) and len(places) == len(known)
