@@ -131,7 +131,13 @@ class Machine:
         return ", ".join(parts)
 
     def train(
-        self, name: str, task: NextWord, workers: int, *callbacks: Any, **changes: Any
+        self,
+        name: str,
+        task: NextWord,
+        workers: int,
+        *callbacks: Any,
+        replaces: bool = False,
+        **changes: Any,
     ) -> ds.Result:
         """The run is the folder `name`, and goes on if that exists."""
         if changes.get("cluster", {}).get("sharding") and torch.__version__ < "2.13":
@@ -147,7 +153,7 @@ class Machine:
         }
         config = ds.Config(**merged(usual, changes))
         with Console(quiet=True) as console:
-            return run(prepare(config, task, callbacks, fresh=False), Processes(), console)
+            return run(prepare(config, task, callbacks, fresh=False), Processes(replaces), console)
 
 
 def require(holds: object, figures: str) -> str:
@@ -212,6 +218,35 @@ def resume(machine: Machine, sizes: tuple[int, int, int], **changes: Any) -> str
     story = f"killed on {before}, resumed on {after} from update {kept}"
     require(expected and found == expected, f"{story}: other bits than unbroken on {always}")
     return f"{story}: the bits of unbroken on {always}"
+
+
+class Mortal(NextWord):
+    """Rank 0 dies once, inside its sixth update or so."""
+
+    passes = 0
+
+    def __init__(self) -> None:
+        super().__init__(dropout=0.1)
+        self.grave = Path("grave").absolute()
+
+    def measure(self, model: Any, batch: Any) -> dict[str, ds.Sum]:
+        self.passes += dist.is_initialized() and dist.get_rank() == 0
+        if self.passes == 12 and not self.grave.exists():
+            self.grave.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().measure(model, batch)
+
+
+def regroup(machine: Machine, **changes: Any) -> str:
+    """No commit is due before the kill, so only the survivors' state can bring the run that far."""
+    changes |= {"optimizer": {"lr": 1e-3}, "checkpoint": {"every": "1 epochs"}}
+    expected = machine.train("unbroken", NextWord(dropout=0.1), machine.several, **changes)
+    found = machine.train("killed", Mortal(), machine.several, replaces=True, **changes)
+    history = read_run("killed").history()
+    starts = [event.spent.updates for event in history if isinstance(event, ds.Started)]
+    story = f"rank 0 of {machine.several} killed; went on from updates {starts[1:]}"
+    require(found.weights_sha256 == expected.weights_sha256, f"{story}, to other bits")
+    return require(starts[1:] and starts[1], story)
 
 
 def over_nccl(machine: Machine, check: Callable[[], str]) -> str:
@@ -315,6 +350,8 @@ def checks(machine: Machine) -> dict[str, Callable[[], str]]:
         "NCCL": partial(over_nccl, machine, partial(agreement, machine, machine.gpus)),
         "NCCL resume": partial(over_nccl, machine, partial(resume, machine, (several,) * 3)),
         "reproducible resize": partial(resume, machine, resized, **exact),
+        "regroup and wait": partial(regroup, machine),
+        "regroup with fewer": partial(regroup, machine, **exact),
         "sharded against whole": partial(sharded_agreement, machine),
         "sharded resize": partial(resume, machine, resized, **exact, **SHARDED),
         "speed over a bare loop": partial(speed, machine, 1),

@@ -2,23 +2,23 @@
 
     python -m benchmarks.soak [--kills 200] [--ray-every 25]
 
-Most attempts use plain processes, which start in under a second. Every `--ray-every`th is the
-real command on embedded Ray, and there the driver is killed. Every other run is sharded, and every
-third reads a stream.
+An attempt replaces a few killed workers in place, and the next kill ends it. Some kills fall inside
+a recovery. Most attempts use plain processes, which start in under a second. Every `--ray-every`th
+is the real command on embedded Ray, and there the driver is killed. By its seed, a run is sharded,
+reads a stream, has a hook, or does without `reproducible` and keeps its number of workers.
 """
 
 import argparse
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -34,49 +34,93 @@ from distsess.tracking.console import Console
 
 LONGEST_LIFE = 0.2
 """As a share of the unbroken run's time, so that a slow machine gets on between kills too."""
+MOST_IN_PLACE = 6
+SECOND_KILLS, SECONDS_TO_A_SECOND_KILL = 0.15, 0.3
 
 
-def config_for(run_dir: Path, seed: int, workers: int) -> ds.Config:
-    task = "Mlp" if seed % 3 else "StreamedMlp"
+class Thinning(ds.Hook):
+    """Has a count of its own, sets what no snapshot holds, and changes weights."""
+
+    updates = 0
+
+    def before_update(self, model: Any, progress: Any) -> None:
+        self.updates += 1
+        for module in model.modules():
+            if hasattr(module, "p"):
+                module.p = 0.1 + 0.05 * (self.updates % 3)
+
+    def after_update(self, model: Any, progress: Any) -> None:
+        next(model.parameters()).detach().mul_(0.999)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+
+
+def traits(seed: int) -> set[str]:
+    periods = {"hooked": 2, "streamed": 3, "sharded": 5, "not reproducible": 7}
+    return {trait for trait, period in periods.items() if seed % period in (0, 3)}
+
+
+def config_for(run_dir: Path, seed: int, workers: int, restarts: int = 0) -> ds.Config:
+    has = traits(seed).__contains__
+    task = "StreamedMlp" if has("streamed") else "Mlp"
+    sharding = "full" if has("sharded") else None
     return ds.Config(
         run_dir=run_dir,
         seed=seed,
-        reproducible=True,
+        reproducible=not has("not reproducible"),
         task={"name": f"benchmarks.ours:{task}", "rows": 500, "validation": 97, "dropout": 0.2},
+        hooks=[{"name": "benchmarks.soak:Thinning"}] * has("hooked"),
         optimizer={"lr": 0.02},
-        validation={"patience": 1} | ({} if seed % 3 else {"every": "13 updates"}),
-        checkpoint={"every": "3 updates"},
-        cluster={"workers": workers, "device": "cpu", "sharding": None if seed % 2 else "full"},
+        validation={"patience": 1} | ({"every": "13 updates"} if has("streamed") else {}),
+        checkpoint={"every": "3 updates" if seed % 4 else "50 updates"},
+        cluster={
+            "workers": workers,
+            "device": "cpu",
+            "threads": 1,
+            "sharding": sharding,
+            "max_restarts": restarts,
+        },
         tracking={"enabled": False},
     )
 
 
-class Watcher(Console):
-    """Lights the fuse when training starts."""
+class Reaper(Console):
+    """Lights a fuse whenever training starts or goes on, unless one is burning."""
 
-    def __init__(self, light_fuse: Callable[[], None]) -> None:
+    def __init__(self, launcher: Processes, draw: random.Random, longest: float) -> None:
         super().__init__(quiet=True)
-        self.light_fuse, self.began = light_fuse, time.monotonic()
-        self.resumed_at = self.start_seconds = 0
+        self.launcher, self.draw, self.longest = launcher, draw, longest
+        self.fuse = threading.Timer(0, int)
+        self.seen: Counter[str] = Counter()
+        self.starts: list[int] = []
 
     def show(self, event: ds.Event) -> None:
         if isinstance(event, ds.Started):
-            self.resumed_at, self.start_seconds = event.spent.updates, time.monotonic() - self.began
-            self.light_fuse()
+            self.starts.append(event.spent.updates)
+            if self.longest and not self.fuse.is_alive():
+                self.fuse = threading.Timer(self.draw.uniform(0.001, self.longest), self.reap)
+                self.fuse.start()
+
+    def reap(self) -> None:
+        with suppress(IndexError):  # the attempt has ended
+            self.draw.choice(self.launcher.workers).kill()
+            self.seen["kills"] += 1
+            if self.draw.random() < SECOND_KILLS:
+                time.sleep(self.draw.uniform(0, SECONDS_TO_A_SECOND_KILL))
+                self.draw.choice(self.launcher.workers).kill()
+                self.seen.update(["kills", "second kills"])
 
 
-def attempt(config: ds.Config, life: float | None, victim: int) -> Watcher:
-    launcher = Processes()
-
-    def kill() -> None:
-        with suppress(IndexError):  # the run has ended by itself
-            launcher.workers[victim].kill()
-
-    fuse = threading.Timer(life, kill)
-    with Watcher(fuse.start if life else lambda: None) as watcher, suppress(WorkerDiedError):
-        run(prepare(config, None, (), fresh=False), launcher, watcher)
-    fuse.cancel()
-    return watcher
+def attempt(config: ds.Config, draw: random.Random, longest: float) -> Reaper:
+    launcher = Processes(replaces=True)
+    with Reaper(launcher, draw, longest) as reaper, suppress(WorkerDiedError):
+        run(prepare(config, None, (), fresh=False), launcher, reaper)
+    reaper.fuse.cancel()
+    return reaper
 
 
 def attempt_on_ray(config: ds.Config, life: float) -> None:
@@ -95,48 +139,53 @@ def has_later_files(folder: Folder, commit: Stamp) -> bool:
 
 
 def outcome(run_dir: Path) -> tuple[object, ...]:
-    result = read_run(str(run_dir)).result
-    return result.state, result.weights_sha256, result.validations, result.rollbacks
+    record = read_run(str(run_dir))
+    result = record.result
+    epochs = [event.metrics for event in record.history() if isinstance(event, ds.EpochEnded)]
+    return result.state, result.weights_sha256, result.validations, result.rollbacks, epochs
+
+
+def soak(folder: Path, seed: int, ray_every: int, seen: Counter[str]) -> None:
+    draw, unbroken, soaked = random.Random(seed), folder / "unbroken", folder / "soaked"
+    fixed = draw.randint(2, 3) if "not reproducible" in traits(seed) else 0
+    attempt(config_for(unbroken, seed, fixed or 2), draw, 0)
+    longest = LONGEST_LIFE * read_run(str(unbroken)).result.spent.seconds
+    committed, workers = 0, 0
+    while True:
+        before, workers = workers, fixed or draw.randint(1, 4)
+        seen["attempts"] += 1
+        if seen["attempts"] % ray_every == 0:
+            workers = max(workers, 2)
+            attempt_on_ray(config_for(soaked, seed, workers), draw.uniform(0, longest))
+            seen.update(["kills", "kills on Ray"])
+        else:
+            config = config_for(soaked, seed, workers, draw.randint(0, MOST_IN_PLACE))
+            reaper = attempt(config, draw, longest)
+            assert min(reaper.starts) >= committed, "a commit was lost"
+            seen += reaper.seen
+        seen["resizes"] += before not in (0, workers)
+        last = recover(Folder(str(soaked)))
+        assert last and all("cut short" in problem for problem in last.problems), last
+        if last.manifest.status == "finished":
+            break
+        committed = last.manifest.state.spent.updates
+        seen["attempts ended inside a commit"] += has_later_files(Folder(str(soaked)), last.stamp)
+    assert outcome(soaked) == outcome(unbroken), f"run {seed} differs"
+    seen.update(["runs", *(f"{trait} runs" for trait in traits(seed))])
+    seen["roll-backs"] += len(last.manifest.state.rollbacks)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--ray-every", type=int, default=25)
-    options, draw, seen, starts = parser.parse_args(), random.Random(0), Counter(), []
-    with tempfile.TemporaryDirectory() as scratch:
-        while seen["kills"] < options.kills:
-            seed = seen["runs"] = seen["runs"] + 1
-            unbroken, soaked = Path(scratch, f"unbroken{seed}"), Path(scratch, f"soaked{seed}")
-            attempt(config_for(unbroken, seed, 1), None, 0)
-            longest = LONGEST_LIFE * read_run(str(unbroken)).result.spent.seconds
-            committed, workers = 0, 0
-            while True:
-                before, workers = workers, draw.randint(1, 3)
-                life = draw.uniform(0.001, longest)
-                if on_ray := (seen["kills"] + 1) % options.ray_every == 0:
-                    attempt_on_ray(config_for(soaked, seed, workers := max(workers, 2)), life)
-                else:
-                    watcher = attempt(
-                        config_for(soaked, seed, workers), life, draw.randrange(workers)
-                    )
-                    assert watcher.resumed_at >= committed, "a commit was lost"
-                    starts.append(watcher.start_seconds)
-                last = recover(Folder(str(soaked)))
-                assert all("cut short" in problem for problem in last.problems), last.problems
-                if last.manifest.status == "finished":
-                    break
-                committed = last.manifest.state.spent.updates
-                seen["kills"] += 1
-                seen["kills on Ray"] += on_ray
-                seen["kills inside a commit"] += has_later_files(Folder(str(soaked)), last.stamp)
-                seen["resizes"] += before not in (0, workers)
-            assert outcome(soaked) == outcome(unbroken), f"run {seed} differs"
-            seen["sharded runs"] += seed % 2 == 0
-            seen["streamed runs"] += seed % 3 == 0
-            seen["roll-backs"] += len(last.manifest.state.rollbacks)
-            print(dict(seen), flush=True)
-    print(f"Every run matched. Median seconds to resume: {statistics.median(starts):.2f}")
+    parser.add_argument("--first-seed", type=int, default=1)
+    options, seen = parser.parse_args(), Counter[str]()
+    while seen["kills"] < options.kills:
+        with tempfile.TemporaryDirectory() as scratch:
+            soak(Path(scratch), options.first_seed + seen["runs"], options.ray_every, seen)
+        print(dict(seen), flush=True)
+    print("Every run matched.")
 
 
 if __name__ == "__main__":

@@ -293,7 +293,7 @@ class ClusterConfig(Section):
     workers. Each worker may also restart its loader processes this often."""
     timeout: Free[WallTime] = Duration(600, "seconds")
     """How long a Ray worker may spend on one step, save or stage of start-up before it is ended
-    and restarted. Waiting for a cluster to find room does not count. If set, a step also has this
+    and replaced. Waiting for a cluster to find room does not count. If set, a step also has this
     long to finish after SIGTERM, in place of 20 seconds."""
     compression: Free[Literal["fp16", "bf16"] | None] = None
     """Send gradients at half precision."""

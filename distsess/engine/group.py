@@ -46,10 +46,12 @@ class Group:
         self._timeout: timedelta | None = None
         self._made: list[Any] = []
         """The process groups that it must destroy, torch's default one first."""
+        self._over_nccl: list[Any] = []
         self._listeners: set[connections.Address] = set()
         self.is_cut = torch.tensor(False, device="cpu")
         """A tensor, so that a device can read it at its own pace."""
         self._cutting = threading.Lock()
+        self._had_other_users = False
         self.has_gathered = False
         """The task has called `ds.gather`."""
 
@@ -78,6 +80,7 @@ class Group:
             if size > 1:
                 self._made.append(dist.new_group(backend=backend, timeout=timeout))
                 self._become(self._made[-1])
+        self._over_nccl = [*self._made] if own_gpus and size > 1 else []
         self._watch(connections.listeners() - before)
 
     def _watch(self, mine: set[connections.Address]) -> None:
@@ -89,11 +92,10 @@ class Group:
     def cut(self) -> None:
         """Any thread may call it. Whatever waits on a peer then fails, and so does the peer."""
         with self._cutting:
-            uses_nccl = not self.is_cut and self.is_cut.is_pinned()
             self.is_cut.fill_(True)  # first, since an aborted NCCL kernel ends as if it had worked
             connections.cut(self._listeners)
-            for peers in self._made if uses_nccl else ():
-                peers.abort()
+            while self._over_nccl:
+                self._over_nccl.pop().abort()
 
     def check(self) -> None:
         """After waiting for a device: whether what it has exchanged can be trusted."""
@@ -102,7 +104,7 @@ class Group:
 
     def leave(self) -> None:
         """It is then one rank alone."""
-        connections.cut(self._listeners)
+        self.cut()
         made, self._made, self._listeners = self._made, [], set()
         self._become(None)
         self.is_cut = torch.tensor(False, device="cpu")
@@ -116,11 +118,13 @@ class Group:
 
     @property
     def has_other_users(self) -> bool:
-        """Whether code that is not ours has run a collective, or has made a group."""
-        if self._peers is None or not self._made:
-            return False
-        used = self._made[0]._get_sequence_number_for_group()
-        return bool(used or dist.get_pg_count() > len(self._made))
+        """Whether code that is not ours has ever run a collective, or made a group."""
+        if self.size > 1 and self._made and not self._had_other_users:
+            default = self._made[0]
+            backends = map(default._get_backend, default._device_types)
+            is_used = any(backend._get_sequence_number_for_group() for backend in backends)
+            self._had_other_users = is_used or dist.get_pg_count() > len(self._made)
+        return self._had_other_users
 
     def twin(self) -> "Group":
         """The same ranks again, for another thread and for values in host memory."""

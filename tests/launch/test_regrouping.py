@@ -5,6 +5,7 @@ import socket
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ import torch.distributed as dist
 
 import distsess as ds
 from distsess.config.text import merged
+from distsess.engine import guard
+from distsess.engine.group import Group, LostPeerError
 from distsess.store.record import read_run
 from tests.support.mortal import Fate
 from tests.support.toy import Toy, essence, rows, train_on
@@ -248,6 +251,30 @@ def test_a_task_that_gathers_waits_even_with_reproducible(tmp_path):
     _, repeated = survive(tmp_path, {("exchange", 5): 1}, Contrasting, **EXACT)
     assert not repeated
     assert set(sizes(tmp_path / "run")) == {3}
+
+
+class AsOnGpus(Mortal):
+    """The host runs ahead, and an exchange that is aborted ends as if it had worked."""
+
+    def model(self):
+        guard.runs_ahead = lambda device: True
+        if self.fate:
+            Group.add_up = partialmethod(spoilt, Group.add_up)
+        return super().model()
+
+
+def spoilt(group, add_up, tensor):
+    try:
+        return add_up(group, tensor)
+    except LostPeerError:
+        group.cut()
+        return tensor.fill_(1)
+
+
+def test_what_an_aborted_exchange_leaves_is_never_stepped_on(tmp_path):
+    deaths = {("exchange", 2): 1, ("exchange", 15): 0}  # the second is its leg's last update
+    _, repeated = survive(tmp_path, deaths, AsOnGpus, **EXACT)
+    assert {*repeated} <= {2, 15}  # where `step` was called, it did nothing
 
 
 class Streamed(Paced):
