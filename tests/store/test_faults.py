@@ -217,6 +217,7 @@ def test_a_stale_writer_is_fenced(tmp_path, monkeypatch):
     assert contents(tmp_path / "commits").items() <= after.items()
     kept = {path for path in after if path.suffix != ".partial"}
     assert kept <= contents(tmp_path).keys()
+    assert b"taken over" not in (tmp_path / "trains/0001.log").read_bytes()
 
 
 def during_the_first_snapshot(monkeypatch, action):

@@ -80,6 +80,7 @@ def test_a_run_of_format_1_opens_and_resumes(tmp_path):
         train(tmp_path / "new", precision="float64"),
     )
     assert resumed.rollbacks == unbroken.rollbacks
+    assert record.result.time is resumed.time is resumed.incidents is None
     # Another processor may round differently from the one that wrote it.
     values = [[each.value for each in result.validations] for result in (resumed, unbroken)]
     assert values[0] == pytest.approx(values[1], rel=1e-4)
