@@ -19,6 +19,7 @@ from types import FrameType
 from distsess.control.roster import Lost
 from distsess.control.stragglers import PULSE_SECONDS, Effort, Stragglers
 from distsess.feed.effort import METER
+from distsess.launch.messages import Notice
 from distsess.store import SAVING
 from distsess.tracking.console_lines import describe_straggler
 
@@ -98,7 +99,7 @@ class Watchdog:
 
     def __init__(self, rank: int, timeout: float, is_late: bool = False) -> None:
         self.rank, self._timeout = rank, timeout
-        self._pacer, self._is_quiet = Pacer(), is_late
+        self._pacer, self._is_quiet, self._is_newcomer = Pacer(), is_late, is_late
 
     def begin_stage(self, timeouts: int = 1) -> None:
         """Each stage of start-up has the whole timeout to itself."""
@@ -120,18 +121,22 @@ class Watchdog:
     def resting(self) -> Iterator[None]:
         """A replacement may rightly take days."""
         faulthandler.cancel_dump_traceback_later()
-        self._is_quiet = True
+        self._is_quiet, self._is_newcomer = True, False
         yield
         self._is_quiet = False
         self.begin_stage()
 
     @contextmanager
-    def watching(self, send: Callable[[Pulse], None]) -> Iterator[None]:
+    def watching(self, send: Callable[[Pulse | Notice], None]) -> Iterator[None]:
         done = threading.Event()
 
         def pulse() -> None:
             if not self._is_quiet:
                 send(replace(self._pacer.pulse(STUCK * self._timeout), rank=self.rank))
+            elif self._is_newcomer and self._pacer.pulse().idle > self._timeout:
+                self._is_newcomer = False
+                text = f"A replacement has outlasted cluster.timeout, {self._timeout:g} seconds"
+                send(Notice(logging.WARNING, f"{text}: it is {self._pacer.pulse(0).doing}"))
 
         def report() -> None:
             # Only rank 0's pulse says whether a stop is getting anywhere, so only it need be fresh.

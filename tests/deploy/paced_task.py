@@ -36,7 +36,7 @@ class Paced(ds.Task):
 
 
 class Probe:
-    """Writes a line for each event, and asks for one commit soon after each start."""
+    """Writes a line for each event."""
 
     def __init__(self, path):
         self.path = path
@@ -53,5 +53,3 @@ class Probe:
         }
         with Path(self.path).open("a") as file:
             print(json.dumps(line), file=file)
-        is_due = event.spent.updates == self.started.spent.updates + 2
-        return ds.Save() if isinstance(event, ds.Trained) and is_due else None

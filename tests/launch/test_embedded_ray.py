@@ -17,6 +17,7 @@ from distsess.store.folder import Folder
 from distsess.store.lease import ask_to_stop, read_holder
 from distsess.store.record import read_run
 from tests.support.command import committed_updates, distsess, finish, start, write_config
+from tests.support.mortal import Fate
 from tests.support.outside import ROOT, program
 from tests.support.toy import Toy, essence, train, train_on
 from tests.support.waiting import alive, is_gone, wait_until
@@ -82,13 +83,26 @@ def test_an_attempt_to_leave_the_machine_is_counted(tmp_path, isolated):
     assert attempts_to_leave(tmp_path) == 1
 
 
-def test_a_whole_run_calls_nothing_outside_and_leaves_nothing_behind(tmp_path, isolated):
+def pids_by_update(folder):
+    """Of the first time that each was trained."""
+    steps = Fate(folder / "fate", {}).steps
+    return {at: {*[pid for update, pid in steps if update == at][:2]} for at, _ in steps}
+
+
+def test_a_run_outlives_each_worker_calls_nothing_outside_and_leaves_nothing(tmp_path, isolated):
     mark = uuid.uuid4().hex
-    config = write_config(tmp_path, tracking={"enabled": True}, **TWO)
+    rarely = {"checkpoint": {"every": "1000 updates"}}
+    task = "tests.support.odd_tasks:Doomed"
+    config = write_config(tmp_path, task=task, tracking={"enabled": True}, **rarely, **TWO)
     result, messages = distsess(
         "train", config, "--json", prefix=isolated, env={"MARK": mark}, cwd=tmp_path
     )
     assert result["weights_sha256"] == train_on(2, tmp_path / "plain").weights_sha256
+    assert messages.count("Lost a worker") == 2
+    before, between, after = map(pids_by_update(tmp_path).get, (2, 5, 9))
+    assert len(before & between) == len(between & after) == 1 and not before & after
+    starts = [e for e in read_run(str(tmp_path / "run")).history() if isinstance(e, ds.Started)]
+    assert [start.spent.updates for start in starts if start.workers == 2] == [0, 4, 8]
     assert counted(tmp_path, "TcpActiveOpens") > 10
     assert attempts_to_leave(tmp_path) == 0
     assert not re.search(r"INFO|pid=|Warning", messages)
@@ -96,25 +110,40 @@ def test_a_whole_run_calls_nothing_outside_and_leaves_nothing_behind(tmp_path, i
     assert alive(marked) == []
 
 
+def test_shards_outlive_a_worker_and_a_stop_does_not_wait_for_a_replacement(tmp_path):
+    sharded = {"reproducible": True, "cluster": {"workers": 2, "sharding": "full"}}
+    config = write_config(tmp_path, task="tests.support.odd_tasks:Stranded", **sharded)
+    process = start("train", config, cwd=tmp_path)
+    try:
+        wait_until((tmp_path / "hanging").exists)
+    finally:
+        process.terminate()
+    assert "gave up" not in finish(process, status=75)[1]
+    before, after = map(pids_by_update(tmp_path).get, (1, 6))
+    assert len(before & after) == 1
+    assert committed_updates(tmp_path / "run") > 4
+    resumed = train_on(2, tmp_path / "run", type("Stranded", (Toy,), {})(), **sharded)
+    assert essence(resumed) == essence(train_on(2, tmp_path / "unbroken", **sharded))
+
+
 def test_a_lost_worker_and_a_stuck_start_each_cost_one_of_the_bounded_restarts(tmp_path):
     config = write_config(
         tmp_path,
         task="tests.support.odd_tasks:Unlucky",
-        reproducible=True,
         batch={"loader_workers": 1},
         cluster={"workers": 2, "timeout": "15 seconds", "max_restarts": 1},
     )
     _, messages = distsess("train", config, cwd=tmp_path, status=1)
     assert "loading" in messages and messages.count("Restarting the loaders") == 1
-    first, second = re.findall("Lost a worker.*", messages)
-    assert "cluster.timeout" not in first and "cluster.timeout" in second
+    (loss,) = re.findall("Lost a worker.*", messages)
+    assert "rank 1" in loss and "cluster.timeout" not in loss
+    assert "cluster.timeout, 15 seconds: it is in dataset (odd_tasks.py" in messages
     assert is_gone(int((tmp_path / "hanging").read_text()))
     result = read_run(str(tmp_path / "run")).result
     assert result.state == "failed" and result.spent.updates > 0
-    assert "lost more than cluster.max_restarts (1)" in result.reason
-    assert "cluster.timeout, 15 seconds: rank 0 was in dataset (odd_tasks.py" in result.reason
-    resumed = train(tmp_path / "run", type("Unlucky", (Toy,), {})(), reproducible=True)
-    assert essence(resumed) == essence(train(tmp_path / "unbroken", reproducible=True))
+    assert "lost more than cluster.max_restarts (1) times. The last: a replacement" in result.reason
+    resumed = train_on(2, tmp_path / "run", type("Unlucky", (Toy,), {})())
+    assert essence(resumed) == essence(train_on(2, tmp_path / "unbroken"))
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-"""One elastic run through a dead node, two joins, a partition and a drain, on real Ray nodes.
+"""One elastic run through deaths, joins, a partition, a freeze and a drain, on real Ray nodes.
 
-Each fault hits the node of rank 0, which writes the run. `pytest -s` shows the recovery times.
+`pytest -s` shows the recovery times.
 """
 
 import json
@@ -14,10 +14,10 @@ from tests.deploy.project import Project
 from tests.support.corpora import readings, write_numbers
 from tests.support.outside import ROOT
 from tests.support.ray_cluster import Cluster
-from tests.support.waiting import wait_until
+from tests.support.waiting import alive, wait_until
 
 pytestmark = pytest.mark.cluster
-DRAIN_SECONDS = 15
+DRAIN_SECONDS = 10
 # Far above what an idle machine needs, because a busy one takes several times as long.
 MOST_SECONDS = 240
 
@@ -31,9 +31,9 @@ def cluster():
         yield cluster
 
 
-def add_node(cluster):
+def add_node(cluster, cpus=1):
     drain = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(DRAIN_SECONDS)}
-    return cluster.start_worker("--num-cpus=1", env=drain)
+    return cluster.start_worker(f"--num-cpus={cpus}", env=drain)
 
 
 def test_more_workers_than_the_cluster_can_hold_is_refused_with_nothing_written(cluster, tmp_path):
@@ -85,64 +85,81 @@ class Run:
             command = "distsess", "train", "config.yaml"
             self.driver = cluster.head.start(*command, cwd=project.folder, stderr=log)
         self.start = self.wait_for("Started", 0, workers=2)
-        self.wait_for_commit_past(0)
+        self.wait_for("Trained", 0, updates=2)
 
     def wait_for(self, kind, after, **fields):
         return self.project.wait_for(self.driver, kind, after, **fields)
 
-    def wait_for_commit_past(self, updates):
-        def saved():
-            return read_run(str(self.project.run_dir)).result.spent.updates
+    def trained(self):
+        return self.project.events("Trained")[-1]["updates"]
 
-        wait_until(lambda: saved() > updates, f"a commit past update {updates}")
-        self.saved = saved()
+    def saved(self):
+        return read_run(str(self.project.run_dir)).result.spent.updates
 
     def node_of_rank_0(self):
         return next(m for m in self.cluster.machines if m.name == self.start["rank_0"])
 
-    def recovers_from(self, fault, workers):
-        """From now, training must go on from the last commit, or a later one, at the new size."""
+    def goes_on(self, what, workers):
+        """From now, training must go on at the new size."""
         began = time.time()
         self.start = self.wait_for("Started", began, workers=workers)
         seconds = self.wait_for("Trained", self.start["time"], workers=workers)["time"] - began
-        print(f"\n{fault}: training on {workers} after {seconds:.1f} s")
+        print(f"\n{what}: training on {workers} after {seconds:.1f} s")
         assert seconds < MOST_SECONDS
-        assert self.start["updates"] >= self.saved
-        self.wait_for_commit_past(self.start["updates"])  # the probe asks for one
 
 
 @pytest.mark.timeout(1800)
 def test_a_run_outlives_its_nodes_and_ends_with_the_same_weights(cluster, tmp_path):
-    project = Project(tmp_path, cluster={"workers": [1, 2], "address": cluster.address})
-    run = Run(cluster, project)
+    # Just enough restarts, if workers that go together cost one and a preemption costs none.
+    settings = {"workers": [1, 3], "address": cluster.address, "max_restarts": 3}
+    run = Run(cluster, project := Project(tmp_path, cluster=settings))
 
-    run.node_of_rank_0().power_off()
-    run.recovers_from("dead node", workers=1)
-
-    add_node(cluster)
-    run.recovers_from("node joined", workers=2)
+    dead = run.node_of_rank_0()
+    (heir,) = set(cluster.machines[1:]) - {dead}
+    survivors = heir.workers()
+    dead.power_off()
+    run.goes_on("dead node", workers=1)
+    second = add_node(cluster)
+    run.goes_on("node joined, in place", workers=2)
+    assert run.node_of_rank_0() is heir and survivors == heir.workers() != set()
 
     # The old rank 0 lives on, and still sees the run folder.
-    run.node_of_rank_0().cut_off()
-    run.recovers_from("partition", workers=1)
+    survivors = second.workers()
+    heir.cut_off()
+    run.goes_on("partition", workers=1)
+    assert run.node_of_rank_0() is second and survivors == second.workers()
+    parted = run.start["time"]
 
-    add_node(cluster)
-    run.recovers_from("node joined", workers=2)
+    large = add_node(cluster, cpus=2)
+    run.goes_on("node joined, with a restart", workers=3)
 
-    node, notice = run.node_of_rank_0(), time.time()
-    node.drain()
-    run.wait_for_commit_past(run.saved)
+    # A frozen worker cannot end itself, and the other is dead while Ray replaces the first.
+    survivors, (frozen, killed) = second.workers(), large.workers()
+    frozen.suspend()
+    killed.kill()
+    run.goes_on("one frozen and one killed", workers=1)
+    run.goes_on("both replaced", workers=3)
+    assert not alive([frozen]) and survivors == second.workers()
+
+    wait_until(lambda: run.saved() >= run.start["updates"], "the commit of the last regrouping")
+    trained, notice = run.trained(), time.time()
+    large.drain()
+    wait_until(lambda: run.saved() >= trained, "a commit")
     print(f"\ndrain: committed after {time.time() - notice:.1f} s")
-    assert run.wait_for("Trained", time.time())["workers"] == 2
+    assert run.wait_for("Trained", time.time())["workers"] == 3
     assert not project.events("Started", notice)
-    wait_until(lambda: node.ray.poll() is not None, "the drained node to leave")
-    node.power_off()
-    run.recovers_from("drained node left", workers=1)
+    run.goes_on("drained node left", workers=1)
+    assert survivors == second.workers()
 
     project.hurry()
     assert run.driver.wait() == 0, run.log.read_text()
     assert "cannot be refreshed" not in run.log.read_text()
-    assert read_run(str(project.run_dir)).result.weights_sha256 == project.unbroken_sha256()
+    record = read_run(str(project.run_dir))
+    assert record.result.weights_sha256 == project.unbroken_sha256()
+    updates = [event["updates"] for event in project.events("Trained")]
+    assert updates == sorted(set(updates)), "an update was repeated"
+    later = project.events("Trained", parted) + project.events("Committed", parted)
+    assert heir.name not in {event["rank_0"] for event in later}
 
 
 NOTES_ITS_GPUS = """
@@ -158,22 +175,25 @@ class Noting(Paced):
             names = "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES"
             seen = [*map(os.environ.get, names), str(get_device())]
             pathlib.Path(f"{os.getpid()}.seen").write_text(json.dumps(seen))
-            while len([p for p in pathlib.Path().glob("*.seen") if p.read_text()]) < 2:
+            if seen[0] == "1" and not os.path.exists("died"):
+                open("died", "w").close()
+                os._exit(1)
+            while len([p for p in pathlib.Path().glob("*.seen") if p.read_text()]) < 3:
                 time.sleep(0.1)
             raise ds.InputError("these GPUs are only numbers")
 """
 
 
-def test_workers_on_a_joined_cluster_see_each_others_gpus(tmp_path):
+def test_workers_and_a_replacement_on_a_joined_cluster_see_each_others_gpus(tmp_path):
     with Cluster() as cluster:
-        cluster.start_head("--num-cpus=2", "--num-gpus=2", "--include-dashboard=false")
+        cluster.start_head("--num-cpus=2", "--num-gpus=3", "--include-dashboard=false")
         project = Project(tmp_path, cluster={"workers": 2, "address": cluster.address})
         (project.folder / "noting.py").write_text(NOTES_ITS_GPUS)
         command = "distsess", "train", "config.yaml", "task.name=noting:Noting"
         result = cluster.head.run(*command, cwd=project.folder)
     assert "these GPUs are only numbers" in result.stderr, result.stderr
     seen = sorted(json.loads(path.read_text()) for path in project.folder.glob("*.seen"))
-    assert seen == [["0", "2", "0,1", "cuda:0"], ["1", "2", "0,1", "cuda:1"]]
+    assert seen == [["0", "2", "0,1,2", "cuda:0"], *[["1", "2", "0,1,2", "cuda:1"]] * 2]
 
 
 def test_a_ray_whose_list_of_nodes_cannot_be_refreshed_gets_one_warning(monkeypatch):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from tests.support.mortal import Fate
 from tests.support.toy import Toy
 from tests.support.waiting import wait_until
 
@@ -107,8 +108,8 @@ class Broken(Toy):
 class Unlucky(Toy):
     """Has one mishap after another on Ray.
 
-    In the first attempt a loader is killed, and then rank 1 alone gets SIGTERM while its loader is
-    stuck. In the second, both ranks hang in `dataset`.
+    A loader is killed, and then rank 1 alone gets SIGTERM while its loader is stuck. Its
+    replacement hangs in `dataset`.
     """
 
     steps = 0
@@ -135,6 +136,23 @@ class Unlucky(Toy):
                 Path("last leg").touch()
                 threading.Thread(target=_terminate_once_hanging, daemon=True).start()
         return super().measure(model, batch)
+
+
+class Doomed(Toy):
+    """Loses rank 0, and then its heir."""
+
+    def __init__(self):
+        super().__init__()
+        self.fate = Fate("fate", {("step", 3): 0, ("step", 7): 0})
+
+
+class Stranded(Doomed):
+    """The second replacement hangs."""
+
+    def dataset(self, split):
+        if Path("fate/step-7").exists() and os.getpid() not in {pid for _, pid in self.fate.steps}:
+            hang()
+        return super().dataset(split)
 
 
 def _terminate_once_hanging():

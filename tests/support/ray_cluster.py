@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -117,6 +118,15 @@ class Machine(_Namespaces):
 
         wait_until(started, "ray start")
         return self
+
+    def workers(self):
+        """Ray Train's processes here."""
+        found = set()
+        for process in psutil.Process(self.ray.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
+                    found.add(process)
+        return found
 
     def cut_off(self):
         self.shell(f"nft -f - <<<'{_DROP_EVERYTHING}'")
