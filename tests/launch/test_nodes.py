@@ -133,7 +133,7 @@ def test_a_run_outlives_its_nodes_and_ends_with_the_same_weights(cluster, tmp_pa
     large = add_node(cluster, cpus=2)
     run.goes_on("node joined, with a restart", workers=3)
 
-    # A frozen worker cannot end itself, and the other is dead while Ray replaces the first.
+    # A frozen worker cannot end itself, nor answer the call that begins a replacement.
     survivors, (frozen, killed) = second.workers(), large.workers()
     frozen.suspend()
     killed.kill()

@@ -119,8 +119,9 @@ class Steering(WorkerGroupCallback, ReplicaGroupCallback, ControllerCallback):
         if self._fewest and self._expected != (expected := max(room, self._fewest)):
             self._expected = expected
             self._mailbox.expect.remote(expected)
-        # With less room than a range needs, Ray would wait for more and stop polling.
-        self._replacing = min(ready) if ready and room >= (self._fewest or 0) else None
+        # Ray would stop polling, to wait for a range's least room or for a frozen worker's answer.
+        may_replace = room >= (self._fewest or 0) and not self._group._world_rank_to_ongoing_poll
+        self._replacing = min(ready) if ready and may_replace else None
         for slot in self._probes.keys() - {self._replacing}:
             statuses[slot] = WorkerStatus(running=slot not in vacant)
 
