@@ -93,12 +93,13 @@ def pids(fate):
 
 class Paced(Mortal):
     def measure(self, model, batch):
-        time.sleep(0.02 * bool(self.fate and model.training))  # so that a replacement is in time
+        if self.fate and model.training and dist.get_world_size() < 3:
+            time.sleep(0.5)  # so that a replacement is in time
         return super().measure(model, batch)
 
 
 def test_a_reproducible_run_loses_each_rank_and_goes_on_with_fewer_meanwhile(tmp_path):
-    deaths = {("exchange", 3): 0, ("step", 18): 1, ("exchange", 27): 2}
+    deaths = {("exchange", 3): 0, ("step", 15): 1, ("exchange", 27): 2}
     fate, repeated = survive(tmp_path, deaths, Paced, **EXACT)
     assert not repeated
     assert sizes(tmp_path / "run")[:5] == [3, 2, 3, 2, 3]
@@ -284,7 +285,7 @@ class Streamed(Paced):
 
 
 def test_a_stream_goes_on_and_a_replacement_finds_its_place(tmp_path):
-    deaths = {("exchange", 5): 0, ("step", 11): 1, ("step", 25): 0}
+    deaths = {("exchange", 5): 0, ("step", 11): 0, ("step", 25): 1}
     _, repeated = survive(tmp_path, deaths, Streamed, **EXACT)
     assert not repeated
 
