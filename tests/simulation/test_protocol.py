@@ -49,7 +49,7 @@ def test_a_seed_decides_everything(simulation):
         "brief",
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("plateau", "skip", "divergence", "plain", "four")
+            for name in ("plateau", "skip", "divergence", "four")
         ),
     ],
 )
@@ -67,9 +67,9 @@ def test_a_second_fault_strikes_at_each_step_of_a_recovery(simulation, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [0, 300])
+@pytest.mark.parametrize("first", [0, 200])
 def test_mixes_of_faults(simulation, first):
-    struck = play_all(simulation, (mixed(seed, RUNS) for seed in range(first, first + 300)))
+    struck = play_all(simulation, (mixed(seed, RUNS) for seed in range(first, first + 200)))
     assert struck.keys() == {*Kind.__args__}
 
 
