@@ -89,9 +89,11 @@ class Coordinator:
             return Finish() if ruined else self._commit(Commit("interrupted", self._interruption))
         if self._commit_now and not ruined:
             return self._commit(Commit("running"))
-        if self._regroup:
-            return self._regroup
         reason = finish_reason(self.plan, state)
+        to_test = state.candidate if "test" in self.plan.samples and state.test is None else None
+        # Nobody should wait for a replacement only to write the last commit.
+        if self._regroup and not (reason and state.judged == state.current and not to_test):
+            return self._regroup
         if ruined and (reason or judge.needs_centre()):
             at = state.progress
             raise RunError(f"At epoch {at.epoch}, update {at.update}, {RUINED}")
@@ -104,7 +106,6 @@ class Coordinator:
             return self._on(state.current, Capture(state.current))
         if split := judge.split_to_read():
             return self._on(state.current, self._evaluate(split))
-        to_test = state.candidate if "test" in self.plan.samples and state.test is None else None
         if reason and not to_test:
             return self._commit(Commit("finished", reason))
         if (self._commit_due and not ruined) or (reason and state.current not in self._captured):
