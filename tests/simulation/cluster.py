@@ -114,6 +114,7 @@ class Cluster:
                 require(self._is_stopping, "the run has ended before its end")
                 self._resume()
         else:
+            self.referee.see_return(worker)
             self._roster.hear(worker.name, message, self.scheduler.now)
             self._deliver_mail()
 

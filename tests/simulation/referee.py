@@ -60,11 +60,12 @@ class Referee:
     def see_seating(self, worker, seating):
         if seating.rank == 0:
             self._seating = seating
-        if seating.source is None and self._harmed_in and (self._is_in_doubt or self._was_halted()):
+        if seating.source is None and self._is_in_doubt:
             self._takers.clear()
 
-    def _was_halted(self):
-        return any(worker.is_halted for worker in self._cluster.members.values())
+    def see_return(self, worker):
+        """To the roster."""
+        self._is_in_doubt |= worker.is_halted and self._harmed_in is not None
 
     def see_update(self, worker, chain):
         seating, run, cluster = worker.seating, self._run, self._cluster

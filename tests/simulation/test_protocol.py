@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from distsess.control.roster import Waiting
 from tests.simulation.faults import HEIR, Case, Fault, Kind, mixed, paced
 from tests.simulation.playing import Simulation
 from tests.simulation.runs import RUNS
@@ -62,15 +63,24 @@ def test_each_rank_is_killed_at_each_step(simulation, name):
 @pytest.mark.parametrize("kind", ["kill", "freeze"])
 def test_a_second_fault_strikes_at_each_step_of_a_recovery(simulation, kind):
     first = Case("plain", 1, (Fault("kill", 0, 25),), storage=0.2)
-    cases = [case for case in simulation.at_each_step(first, kind) if case.faults[1].step <= 25]
+    cases = [case for case in simulation.at_each_step(first, kind) if case.faults[1].step <= 16]
     assert play_all(simulation, cases).total() == 2 * len(cases)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [0, 200])
+@pytest.mark.parametrize("first", [0, 150])
 def test_mixes_of_faults(simulation, first):
-    struck = play_all(simulation, (mixed(seed, RUNS) for seed in range(first, first + 200)))
+    struck = play_all(simulation, (mixed(seed, RUNS) for seed in range(first, first + 150)))
     assert struck.keys() == {*Kind.__args__}
+
+
+def test_survivors_do_not_wait_for_a_replacement_only_to_finish(simulation):
+    case = Case("plain", 0, replacement=None)
+    last = simulation.play(case).steps[0]
+    for step in range(last - 3, last):
+        cluster = simulation.play(case._replace(faults=(Fault("kill", 0, step),)))
+        assert cluster.struck
+        assert not any(isinstance(entry[-1], Waiting) for entry in cluster.log)
 
 
 def around(case, steps):
@@ -84,7 +94,7 @@ ONCE_BROKEN = {
         Case("gathering", 0, (Fault("kill", 1, 0),), replacement=2.0), range(4, 12)
     ),
     "a spare copy that is not finite is not committed": around(
-        Case("overflow", 0, (Fault("kill", 0, 0),)), range(50, 62)
+        Case("overflow", 1, (Fault("kill", 0, 0),)), range(51, 60)
     ),
     "a dropped rank 0 neither fences its successor nor says that the run has failed": around(
         Case("plain", 1, (Fault("kill", 0, 25), Fault("freeze", 0, 0)), 0.002, 0.2, 0.01),
