@@ -4,9 +4,11 @@ import os
 import pickle
 import re
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import chain, repeat
 from typing import Any, TypeVar
 
 import psutil
@@ -23,6 +25,7 @@ from distsess.errors import RunError
 T = TypeVar("T")
 _COMMAND_BYTES = 8192
 _SMALL_BYTES = 2**16
+_SECONDS_BETWEEN_ROLL_CALLS = 0.02
 _COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 _NCCL_OWN_FAULT = re.compile(
     r"ncclInvalid(Usage|Argument)|ncclUnhandledCudaError|creating shared memory|no socket interface"
@@ -67,7 +70,9 @@ class Group:
         torch's default group is made too, and left to tasks that have collectives of their own.
         """
         backend, self._timeout = "cpu:gloo,cuda:nccl" if own_gpus else "gloo", timeout
-        self.is_cut = torch.tensor(False, device="cpu", pin_memory=own_gpus)
+        with self._cutting:
+            self.is_cut = torch.tensor(bool(self.is_cut), device="cpu", pin_memory=own_gpus)
+        self._await_all(store, size)
         before = connections.listeners()
         with self._collective():
             try:
@@ -82,6 +87,14 @@ class Group:
                 self._become(self._made[-1])
         self._over_nccl = [*self._made] if own_gpus and size > 1 else []
         self._watch(connections.listeners() - before)
+
+    def _await_all(self, store: dist.Store, size: int) -> None:
+        """Unlike the forming of a process group, this wait can be cut."""
+        for more in chain([1], repeat(0)):
+            with self._collective():
+                if store.add("present", more) >= size:
+                    return
+            time.sleep(_SECONDS_BETWEEN_ROLL_CALLS)
 
     def _watch(self, mine: set[connections.Address]) -> None:
         self._listeners = self._listeners | mine  # a new set, since another thread may be reading

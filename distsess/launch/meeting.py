@@ -55,5 +55,11 @@ class SocketMeeting:
         if seating.rank == 0 and self._server:
             listener, self._server = self._server.detach(), None
         return dist.TCPStore(
-            address, int(port), seating.size, seating.rank == 0, wait, master_listen_fd=listener
+            address,
+            int(port),
+            seating.size,
+            seating.rank == 0,
+            wait,
+            wait_for_workers=False,
+            master_listen_fd=listener,
         )

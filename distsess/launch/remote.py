@@ -137,8 +137,8 @@ class RemoteHost:
             raise
         else:
             if self._speaks:
+                self.send(Ended())  # first: after the other, nobody would be left to say it
                 self.send(Farewell())
-                self.send(Ended())
         finally:
             logger.removeHandler(handler)
             if self._listener:
