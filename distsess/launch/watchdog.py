@@ -99,7 +99,8 @@ class Watchdog:
 
     def __init__(self, rank: int, timeout: float, is_late: bool = False) -> None:
         self.rank, self._timeout = rank, timeout
-        self._pacer, self._is_quiet, self._is_newcomer = Pacer(), is_late, is_late
+        self._pacer, self._is_newcomer = Pacer(), is_late
+        self._is_resting = self._has_warned = False
 
     def begin_stage(self, timeouts: int = 1) -> None:
         """Each stage of start-up has the whole timeout to itself."""
@@ -121,20 +122,23 @@ class Watchdog:
     def resting(self) -> Iterator[None]:
         """A replacement may rightly take days."""
         faulthandler.cancel_dump_traceback_later()
-        self._is_quiet, self._is_newcomer = True, False
+        self._pacer.begin(command=False)
+        self._is_resting = True
         yield
-        self._is_quiet = False
         self.begin_stage()
+        self._is_resting = self._is_newcomer = False
 
     @contextmanager
     def watching(self, send: Callable[[Pulse | Notice], None]) -> Iterator[None]:
         done = threading.Event()
 
         def pulse() -> None:
-            if not self._is_quiet:
+            if self._is_resting:
+                self._pacer.begin(command=False)
+            if not self._is_newcomer:
                 send(replace(self._pacer.pulse(STUCK * self._timeout), rank=self.rank))
-            elif self._is_newcomer and self._pacer.pulse().idle > self._timeout:
-                self._is_newcomer = False
+            elif not self._has_warned and self._pacer.pulse().idle > self._timeout:
+                self._has_warned = True
                 text = f"A replacement has outlasted cluster.timeout, {self._timeout:g} seconds"
                 send(Notice(logging.WARNING, f"{text}: it is {self._pacer.pulse(0).doing}"))
 
