@@ -145,13 +145,16 @@ class StreamReader:
         if not marks and (reading := self._reading):
             early = [[*at, mark] for at, mark in self._marks.items() if at <= (1, STREAM_HEAD)]
             marks = [*early, [reading.epoch, reading.steps, reading.fingerprint]]
-        return {"marks": marks, "bookmark": self._bookmark and vars(self._bookmark)}
+        cursor = {"marks": marks, "bookmark": self._bookmark and vars(self._bookmark)}
+        # A worker that copies it before the stream is opened must know of the amendment too.
+        return cursor | ({"may_differ": True} if self._may_differ else {})
 
     def load_state_dict(self, cursor: dict[str, Any] | None, amended: bool) -> None:
         """Reads nothing yet: weights are often restored only to be evaluated."""
         if not cursor or (amended and not self._training):
             cursor = {"marks": [], "bookmark": None}
-        self._restored, self._may_differ = cursor["marks"], amended and self._training
+        self._restored = cursor["marks"]
+        self._may_differ = (amended and self._training) or "may_differ" in cursor
         self._bookmark, self._unproven = cursor["bookmark"] and Bookmark(**cursor["bookmark"]), []
 
     @property
@@ -204,6 +207,7 @@ class StreamReader:
         try:
             self._open(start, proof, bookmark)
         except Exception as error:
+            self._rank.each_ranks(_SEEKING)  # if a peer was lost, the bookmark is not to blame
             if not self._may_differ:
                 how = "other samples followed" if UNREPEATABLE in str(error) else one_line(error)
                 self._give_up_bookmarks(f"its state_dict did not bring it back ({how})")

@@ -11,6 +11,7 @@ import torch
 
 from distsess.control.timeline import Progress
 from distsess.errors import InputError
+from distsess.feed import stream_reader
 from distsess.feed.reading import PROOF, Reading
 from distsess.feed.stream import Stream
 from distsess.feed.stream_reader import Rank, StreamReader
@@ -211,3 +212,35 @@ def test_a_costly_state_is_asked_for_seldom(monkeypatch):
         reader.take_bookmark()
         now[0] += 0.5
     assert 4 < len(asked) < 12
+
+
+def cursor_at(position):
+    reader = begun(lambda: Stateful(range(120)))
+    reader.read_to(position - PROOF - 1)
+    reader.take_bookmark()
+    reader.settle(reader.read_to(position))
+    return reader.state_dict()
+
+
+def test_a_replacement_learns_that_the_stream_may_have_been_amended():
+    make = partial(Stateful, range(1, 121))
+    peer, late = (StreamReader(Stream("it", make, make()), 1, Rank(), True, True) for _ in range(2))
+    peer.load_state_dict(cursor_at(80), amended=True)
+    late.load_state_dict(peer.state_dict(), amended=False)
+    late.go_to(Progress(position=80))
+    late.read_to(81)
+    assert late.sample(80) == 81
+    assert "may_differ" not in late.state_dict()
+
+
+def test_a_peer_lost_during_a_seek_costs_no_bookmark(monkeypatch):
+    def lost(number):
+        raise ConnectionError
+
+    monkeypatch.setattr(stream_reader, "_SECONDS_BETWEEN_SIGNS", -1)
+    make, cursor = partial(Stateful, range(120)), cursor_at(80)
+    reader = StreamReader(Stream("it", make, make()), 1, Rank(each_ranks=lost), True, True)
+    reader.load_state_dict(cursor, amended=False)
+    with pytest.raises(ConnectionError):
+        reader.go_to(Progress(position=80))
+    assert reader.state_dict()["bookmark"]
