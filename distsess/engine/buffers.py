@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from distsess.engine.memory import bytes_of
+
 _LARGE_BYTES = 2**20
 
 
@@ -59,6 +61,14 @@ class KeptBuffers:
                 buffer.detach().copy_(kept)
             else:  # some are sized by the first batch that they see
                 buffer.data = kept.clone()
+
+    def are_as_kept(self) -> bool:
+        """After `put_back`, which misses a new buffer, and a write to a large one by `.data`."""
+        buffers = self._buffers()
+        return buffers.keys() == {*self._layout, *self._constants} and all(
+            torch.equal(bytes_of(buffers[name]), bytes_of(copy))
+            for name, (_, copy) in self._constants.items()
+        )
 
     def _is_constant(self, name: str, buffer: Tensor) -> bool:
         if not self._spare_constants or buffer.nbytes < _LARGE_BYTES or name in self._changing:

@@ -5,6 +5,7 @@ import pickle
 import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,7 +20,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from distsess.engine import connections
-from distsess.engine.memory import empty
+from distsess.engine.memory import bytes_of, empty
 from distsess.errors import RunError
 
 T = TypeVar("T")
@@ -185,20 +186,19 @@ class Group:
         return list(map(pickle.loads, messages))
 
     def broadcast_tensors(self, tensors: Iterable[Tensor], source: int = 0) -> None:
-        """Small ones travel together. All are on one device."""
-        small = []
+        """Small ones travel together."""
+        small = defaultdict(list)
         for tensor in map(Tensor.detach, tensors if self.size > 1 else ()):
             if tensor.nbytes < _SMALL_BYTES:
-                small.append(tensor)
+                small[tensor.device].append(tensor)
             else:
                 self._broadcast_as_one([tensor], source)
-        if small:
-            self._broadcast_as_one(small, source)
+        for together in small.values():
+            self._broadcast_as_one(together, source)
 
     def _broadcast_as_one(self, tensors: list[Tensor], source: int) -> None:
         # As bytes, because the backends do not know every type.
-        dense = [tensor.contiguous() for tensor in tensors]
-        pieces = [each.reshape(-1).view(torch.uint8) for each in dense]
+        pieces = list(map(bytes_of, tensors))
         data = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         with self._collective():
             dist.broadcast(data, group=self._peers, group_src=source)
@@ -206,9 +206,9 @@ class Group:
             return
         if len(pieces) > 1:
             torch._foreach_copy_(pieces, data.split(list(map(len, pieces))))
-        for tensor, copy in zip(tensors, dense, strict=True):
-            if copy.data_ptr() != tensor.data_ptr():
-                tensor.copy_(copy)
+        for tensor, piece in zip(tensors, pieces, strict=True):
+            if piece.data_ptr() != tensor.data_ptr():
+                tensor.copy_(piece.view(tensor.dtype).view(tensor.shape))
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place."""

@@ -48,3 +48,10 @@ def _aligned(size: int) -> NDArray[np.uint8]:
     memory = np.empty(size + _CACHE_LINE, np.uint8)  # NumPy asks for huge pages; torch does not
     start = -memory.ctypes.data % _CACHE_LINE
     return memory[start : start + size]
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values in order, as bytes. They are its own memory if that holds them so."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # With one element or none, a contiguous tensor may have any stride, which `view` refuses.
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)

@@ -190,7 +190,7 @@ class Replica:
         self.model.zero_grad()
         if leg.is_in_update or len(taken) < len(leg.updates):
             hooks = partial(self._run_hooks, "before_update", leg.last.start)
-            if not self._undo.succeeds(leg.last, hooks):
+            if not (self._buffers.are_as_kept() and self._undo.succeeds(leg.last, hooks)):
                 return None
         try:
             steps = self._steps(leg, taken)

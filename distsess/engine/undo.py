@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from distsess.engine.across import SeveralMicroBatchesError
 from distsess.engine.buffers import KeptBuffers
 from distsess.engine.group import LostPeerError
+from distsess.engine.hook import Hook
 from distsess.engine.measurer import Measurer
 from distsess.engine.state import TrainState
 from distsess.feed.cut import DealtBatch
@@ -25,14 +26,21 @@ _MOST_BYTES, _BYTES_A_VALUE = 2**20, 1000
 class Undo:
     def __init__(self, state: TrainState, measurer: Measurer) -> None:
         self._state, self._measurer = state, measurer
-        self._hooks: list[tuple[Any, Any]] = [(hook, None) for hook in state.hooks]
+        self._small = list(state.hooks)
+        self._kept: list[tuple[Hook, Any]] = []
+        """Any other hook is not rewound, so the trial passes only if it may run twice."""
         self._flags: list[bool] = []
 
     @contextmanager
     def around_hooks(self) -> Iterator[None]:
         """Those that begin an update."""
-        states = ((hook, hook.state_dict()) for hook, _ in self._hooks)
-        self._hooks = [(hook, copy.deepcopy(state)) for hook, state in states if _is_small(state)]
+        self._kept = []
+        for hook in self._small:
+            with suppress(Exception):  # it may have no state yet, or one that resists a copy
+                if _is_small(state := hook.state_dict()):
+                    self._kept.append((hook, copy.deepcopy(state)))
+                else:
+                    self._small = [other for other in self._small if other is not hook]
         yield
         self._flags = self._state.flags()
 
@@ -52,15 +60,20 @@ class Undo:
         self._rewind_hooks()
         run_hooks()
         (buffers := KeptBuffers(measurer.stored_buffers)).keep()
+        versions = self._versions()
         with suppress(LostPeerError, SeveralMicroBatchesError):  # as far as `ds.gather`
             measurer(batch, next(iter(batch.mine)), {}, eager=True)
         buffers.put_back()
-        is_same = state.digest() == begun
+        # Even a write that changes nothing now may have replaced what the first pass had read.
+        is_same = self._versions() == versions and state.digest() == begun
         self._rewind_hooks()
         return is_same
 
+    def _versions(self) -> list[int]:
+        return [parameter._version for parameter in self._state.model.parameters()]
+
     def _rewind_hooks(self) -> None:
-        for hook, state in self._hooks:
+        for hook, state in self._kept:
             hook.load_state_dict(copy.deepcopy(state))
 
 

@@ -125,7 +125,10 @@ class Member:
                 return None
             if isinstance(notes.command, Train):
                 notes.end(*saved)
-        return Standing(notes.commands, notes.changes, replica.state.digest())
+        try:
+            return Standing(notes.commands, notes.changes, replica.state.digest())
+        except Exception:  # before the first update, a lazy buffer or a hook may have no state
+            return None
 
     def _fewest(self) -> int | None:
         """With fewer than all, shards might not fit, and `ds.gather` would see part of a batch."""

@@ -5,8 +5,9 @@ import socket
 import time
 from collections import Counter
 from dataclasses import replace
-from functools import partialmethod
+from functools import partial, partialmethod
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -238,6 +239,72 @@ def test_in_doubt_the_survivors_start_over_from_the_last_commit(tmp_path, change
     fate, repeated = survive(tmp_path, {("exchange", 5): 0}, **changes)
     assert repeated == [0, 1, 2, 3, 4]
     assert len(pids(fate)) <= 4
+
+
+class Following(Mortal):
+    """It reads a weight and then overwrites it, so only the loss shows a second pass."""
+
+    def measure(self, model, batch):
+        measured = super().measure(model, batch)
+        if model.training:
+            model[1].bias.detach().copy_(model[1].weight.detach()[:, 0])
+        return measured
+
+
+class Codebook(Centring):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(2**17, 3)
+
+    def forward(self, x):
+        centred = x - self.mean[0]
+        self.mean.data.lerp_(x.sum(0), 0.1 * self.training)
+        return centred
+
+
+class Layered(Mortal):
+    def __init__(self, first):
+        super().__init__()
+        self.first = first
+
+    def model(self):
+        return torch.nn.Sequential(self.first(), *super().model()[1:])
+
+    def collate(self, samples):  # BatchNorm needs two rows
+        indices, x, y = super().collate(samples)
+        return indices, torch.cat([x, torch.eye(3)]), torch.cat([y, torch.ones(3)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "update"),
+    [
+        (Following, 5),
+        (partial(Layered, Codebook), 5),
+        (partial(Layered, partial(torch.nn.LazyBatchNorm1d, affine=False)), 0),
+    ],
+    ids=["a weight overwritten", "a large buffer through .data", "a lazy buffer"],
+)
+def test_what_cannot_be_taken_back_does_not_count_twice(tmp_path, kind, update):
+    survive(tmp_path, {("exchange", update): 1}, kind, workers=2, stop={"max_epochs": 1})
+
+
+class Awkward(ds.Hook):
+    """It has no state at first, and then one that `deepcopy` refuses, with odd strides."""
+
+    def after_update(self, model, progress):
+        self.norm = model[1].weight.norm()
+
+    def state_dict(self):
+        return {"norm": self.norm, "none": np.zeros(0, int), "one": torch.ones(1, 3).double()[:, 0]}
+
+    def load_state_dict(self, state):
+        self.norm = state["norm"]
+
+
+def test_any_state_that_a_snapshot_can_hold_passes_to_a_replacement(tmp_path):
+    changes = {"workers": 2, "hooks": lambda: [Awkward()], "stop": {"max_epochs": 1}}
+    _, repeated = survive(tmp_path, {("exchange", 5): 0}, **changes)
+    assert not repeated
 
 
 class Contrasting(Mortal):
