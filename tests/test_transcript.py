@@ -77,3 +77,11 @@ def test_on_a_terminal_the_log_has_each_line_once_and_no_bar(monkeypatch):
         "Training 9 parameters on 2 workers (cpu)",
         "under the bar",
     ]
+
+
+def test_a_secret_of_several_lines_is_hidden(monkeypatch, capsys):
+    monkeypatch.setenv("DB_PASSWORD", secret := "first-half\nsecond-half")
+    (transcript := Transcript()).tap()
+    print("it is", secret)
+    transcript.untap()
+    assert transcript.read().endswith(b" it is ***\n")

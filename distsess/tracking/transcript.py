@@ -126,7 +126,11 @@ class Transcript:
 
     def _hear(self, stream: int, text: str) -> None:
         with self._lock:
-            lines, ended, rest = (self._unfinished.get(stream, "") + text).rpartition("\n")
+            text = self._unfinished.get(stream, "") + text
+            if not text.endswith("\n") and "\r" not in text and len(text) <= _LONGEST_ENTRY:
+                self._unfinished[stream] = text  # or a time could split a secret of several lines
+                return
+            lines, ended, rest = text.rpartition("\n")
             rest = rest[rest.rfind("\r", 0, -1) + 1 :]  # all that a progress bar leaves to see
             if ended and stream not in self._endless:
                 self.add(_OVERWRITTEN.sub("", lines) if "\r" in lines else lines)
