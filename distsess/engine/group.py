@@ -27,6 +27,8 @@ T = TypeVar("T")
 _COMMAND_BYTES = 8192
 _SMALL_BYTES = 2**16
 _SECONDS_BETWEEN_ROLL_CALLS = 0.02
+_SECONDS_BEFORE_ABORT = 1.0
+"""An aborted NCCL kernel may pass on what it never received, so peers must hear the alarm first."""
 _COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 _NCCL_OWN_FAULT = re.compile(
     r"ncclInvalid(Usage|Argument)|ncclUnhandledCudaError|creating shared memory|no socket interface"
@@ -103,11 +105,13 @@ class Group:
             self._listeners = self._listeners | self.broadcast(set().union(*self.gather(mine)))
             connections.probe(self._listeners)
 
-    def cut(self) -> None:
+    def cut(self, all_are_idle: bool = False) -> None:
         """Any thread may call it. Whatever waits on a peer then fails, and so does the peer."""
         with self._cutting:
             self.is_cut.fill_(True)  # first, since an aborted NCCL kernel ends as if it had worked
             connections.cut(self._listeners)
+            if self._over_nccl and not all_are_idle:
+                time.sleep(_SECONDS_BEFORE_ABORT)
             while self._over_nccl:
                 self._over_nccl.pop().abort()
 
@@ -118,7 +122,7 @@ class Group:
 
     def leave(self) -> None:
         """It is then one rank alone."""
-        self.cut()
+        self.cut(all_are_idle=True)
         made, self._made, self._listeners = self._made, [], set()
         self._become(None)
         self.is_cut = torch.tensor(False, device="cpu")

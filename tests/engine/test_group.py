@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -143,3 +144,12 @@ def test_an_exchanges_buffer_is_laid_out_as_torchs_own(dtype, columns):
     theirs = torch.empty(3, columns, dtype=dtype)
     assert (ours.shape, ours.stride(), ours.dtype) == (theirs.shape, theirs.stride(), dtype)
     assert ours.data_ptr() % 64 == 0  # vectorised sums may round by the alignment
+
+
+def test_peers_have_time_to_hear_of_a_loss_before_nccl_is_aborted(monkeypatch):
+    group, order = Group(), []
+    monkeypatch.setattr("time.sleep", lambda seconds: order.append(("wait", bool(group.is_cut))))
+    for end in (group.cut, group.leave):
+        group._over_nccl = [SimpleNamespace(abort=lambda: order.append("abort"))]
+        end()
+    assert order == [("wait", True), "abort", "abort"]
