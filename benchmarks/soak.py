@@ -32,7 +32,7 @@ from distsess.store.record import read_run
 from distsess.store.recovery import recover
 from distsess.tracking.console import Console
 
-LONGEST_LIFE = 0.2
+LONGEST_LIFE = 0.1
 """As a share of the unbroken run's time, so that a slow machine gets on between kills too."""
 MOST_IN_PLACE = 6
 SECOND_KILLS, SECONDS_TO_A_SECOND_KILL = 0.15, 0.3

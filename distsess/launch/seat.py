@@ -55,6 +55,7 @@ class RemoteSeat:
         self._alarmed = 0
         self._group: Group | None = None
         """While it is in use."""
+        self._is_connecting = False
         self._lock = threading.Lock()
 
     def hear(self, message: object) -> None:
@@ -69,7 +70,7 @@ class RemoteSeat:
                 with self._lock:
                     self._alarmed = max(self._alarmed, generation)
                     if self._group and self._is_alarmed:
-                        self._watchdog.hurry()
+                        self._watchdog.hurry(self._is_connecting)
                         self._group.cut()
             case Dismissal():
                 os._exit(1)  # unwinding could write to the run folder, or to MLflow
@@ -90,7 +91,7 @@ class RemoteSeat:
         self._watchdog.begin_stage(timeouts=2)  # a peer that starts over may be a stage behind
         group.leave()
         with self._lock:
-            self._group = group
+            self._group, self._is_connecting = group, True
             self._refuse_if_alarmed()
         use_interface_of(self.site.meeting.address)
         wait = timedelta(seconds=self._timeout)
@@ -98,6 +99,7 @@ class RemoteSeat:
             store = self.site.meeting.store(seating, wait)
         group.join(store, seating.rank, seating.size, self.site.own_gpus, wait)
         with self._lock:
+            self._is_connecting = False
             self._refuse_if_alarmed()
             self._watchdog.begin_stage()
 

@@ -29,7 +29,7 @@ STUCK = 0.7
 """The share of the timeout after which a rank is asked where it is."""
 _BETWEEN_SAVES = 1.0
 """Seconds after a write that still count as saving, since the next may be about to begin."""
-_SECONDS_TO_COME_BACK = 20.0
+_SECONDS_TO_COME_BACK, _SECONDS_TO_CONNECT = 20.0, 5.0
 _WAITING = "waiting for the other workers"
 
 
@@ -111,10 +111,15 @@ class Watchdog:
         self._pacer.begin()
         end_process_after(self._timeout)
 
-    def hurry(self) -> None:
-        """Its group has broken up, and the others cannot go on until it comes back or ends."""
+    def hurry(self, is_connecting: bool) -> None:
+        """Its group has broken up, and the others cannot go on until it comes back or ends.
+
+        Nothing can interrupt gloo as it connects, and it would wait for the lost one.
+        """
         pulse = self._pacer.pulse()
-        if not pulse.saving:
+        if is_connecting:
+            end_process_after(_SECONDS_TO_CONNECT / MARGIN)
+        elif not pulse.saving:
             grace = max(_SECONDS_TO_COME_BACK, 3 * pulse.longest) / MARGIN
             end_process_after(max(0.01, min(grace, self._timeout - pulse.idle / MARGIN)))
 

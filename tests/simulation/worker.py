@@ -108,7 +108,7 @@ class _Watchdog:
 
     begin_command = begin_stage
 
-    def hurry(self):
+    def hurry(self, is_connecting):
         worker = self._worker
         worker.deadline = min(worker.deadline, worker.scheduler.now + _SECONDS_TO_COME_BACK)
 
