@@ -38,6 +38,8 @@ class Report:
     """The error that took it out of its group."""
     is_saved: bool = False
     """Its group has just committed all its work."""
+    may_mislead: bool = False
+    """It has aborted NCCL, whose kernels may then pass on what they never received."""
 
 
 @dataclass(frozen=True)
@@ -280,7 +282,7 @@ class Roster:
             if self._restarts > self._max_restarts:
                 return
         trains = len(self._arrived) >= min(needed, self._size) and not self._closing
-        is_whole = _agree([each.standing for each in veterans])
+        is_whole = _agree(veterans)
         if trains or (is_whole and not any(each.is_saved for each in veterans)):
             self._seat(trains, is_whole)
         elif veterans:
@@ -313,8 +315,11 @@ class Roster:
         self._is_broken = self._has_culprit = self._is_waiting = False
 
 
-def _agree(standings: list[Standing | None]) -> bool:
+def _agree(reports: list[Report]) -> bool:
     """Replicas that have got as far and yet differ have drifted, and either may be the bad one."""
+    standings = [report.standing for report in reports]
     known = {*filter(None, standings)}
     places = {(each.commands, each.changes) for each in known}
+    if len(places) > 1 and any(report.may_mislead for report in reports):
+        return False  # whoever got further than one that aborted may have stepped on its leavings
     return bool(standings) and all(standings) and len(places) == len(known)

@@ -57,6 +57,8 @@ class Group:
         self.is_cut = torch.tensor(False, device="cpu")
         """A tensor, so that a device can read it at its own pace."""
         self._cutting = threading.Lock()
+        self.has_aborted = False
+        """NCCL, while its peers may have been at work."""
         self._had_other_users = False
         self.has_gathered = False
         """The task has called `ds.gather`."""
@@ -111,6 +113,7 @@ class Group:
             self.is_cut.fill_(True)  # first, since an aborted NCCL kernel ends as if it had worked
             connections.cut(self._listeners)
             if self._over_nccl and not all_are_idle:
+                self.has_aborted = True
                 time.sleep(_SECONDS_BEFORE_ABORT)
             while self._over_nccl:
                 self._over_nccl.pop().abort()
@@ -125,6 +128,7 @@ class Group:
         self.cut(all_are_idle=True)
         made, self._made, self._listeners = self._made, [], set()
         self._become(None)
+        self.has_aborted = False
         self.is_cut = torch.tensor(False, device="cpu")
         if made and made[0] is dist.group.WORLD:
             dist.destroy_process_group()

@@ -86,7 +86,7 @@ class Measurer(torch.nn.Module):
         # Not caches that no snapshot holds, which may differ between ranks, or exotic constants.
         shared = [name for name, buffer in buffers.items() if name in stored and _is_plain(buffer)]
         self._owners = {name: self.get_submodule(name.rpartition(".")[0]) for name in shared}
-        self.gives_rows = False
+        self.has_stored_buffers, self.gives_rows = bool(shared), False
         self._rows: dict[str, Rows] = {}
 
     def stored_buffers(self) -> dict[str, torch.Tensor]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -27,7 +27,7 @@ from distsess.engine.scoreboard import Score, Scoreboard
 from distsess.engine.strategy import strategy_for
 from distsess.engine.task import Task
 from distsess.engine.undo import Undo
-from distsess.engine.weights import check_storable
+from distsess.engine.weights import check_storable, digest_of
 from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.loader import TrainingBatches
 from distsess.feed.seeding import seed_generators
@@ -75,6 +75,8 @@ class Replica:
         self._scoreboard, self._undo = Scoreboard(group, device), Undo(self.state, self.measurer)
         self._is_storable = self._is_in_hooks = False
         self._leg: _OpenLeg | None = None
+        self.is_uneven = False
+        """Evaluation has written to buffers, as a quantiser does, so only rank 0's count."""
 
         epoch = Epoch(datasets["train"], plan.seed)
         rank = Rank(
@@ -124,6 +126,7 @@ class Replica:
         return {"device": self.measurer.device.type, "parameters": parameters, "frozen": frozen}
 
     def train(self, command: Train) -> Leg:
+        self._even_out()
         self.measurer.train()
         is_cut = self.group.is_cut if self.group.size > 1 else None
         hooked = bool(self.state.hooks)
@@ -219,6 +222,8 @@ class Replica:
             ).diagnosis()
 
     def evaluate(self, command: Evaluate) -> Leg:
+        if command.start.updates == 0:
+            self._even_out()
         timeline, dealer = self._plan.evaluation(command.split), self._evaluation[command.split]
         ends_stream = True  # also if no batch is left
 
@@ -228,12 +233,32 @@ class Replica:
                 ends_stream = batch.ends_stream
                 yield batch
 
-        with self.state.evaluating():
+        with self._noting_writes(), self.state.evaluating():
             mine = self.measurer.evaluate(batches())
             self._strategy.rest()
         by_batch = zip(*self.group.gather(mine), strict=True)  # on rank 0, and elsewhere nothing
         steps = [whole_batch([part for parts in ranks for part in parts]) for ranks in by_batch]
         return Leg(steps, ends_stream=ends_stream)
+
+    @contextmanager
+    def _noting_writes(self) -> Iterator[None]:
+        if self.group.size == 1 or not self.measurer.has_stored_buffers:
+            yield
+            return
+        before = digest_of(self.measurer.stored_buffers())
+        try:
+            yield
+        finally:
+            self.is_uneven |= digest_of(self.measurer.stored_buffers()) != before
+        self.is_uneven = any(self.group.each_ranks(int(self.is_uneven)))
+
+    def _even_out(self) -> None:
+        if self.is_uneven:
+            self.group.broadcast_tensors(self.measurer.stored_buffers().values())
+            if self.measurer.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.group.check()
+            self.is_uneven = False
 
     def restore(self, weights: Weights, amended: bool) -> None:
         self.state.restore(weights, amended)

@@ -110,12 +110,12 @@ class Member:
         self._still_alive()
         last = self._notes.command
         is_saved = self._notes.is_current and isinstance(last, Regroup) and last.to_rest
-        return Report(self._standing(), self._fewest(), trouble, is_saved)
+        return Report(self._standing(), self._fewest(), trouble, is_saved, self._group.has_aborted)
 
     def _standing(self) -> Standing | None:
         """None for any doubt."""
         notes, replica = self._notes, self._parts.replica
-        if not (replica and notes.is_current) or notes.is_halted:
+        if not (replica and notes.is_current) or notes.is_halted or replica.is_uneven:
             return None
         # A task with collectives of its own may have kept its rank, or a group.
         if self._config.cluster.sharding or self._group.has_other_users:

@@ -1,5 +1,7 @@
 """What the simulation cannot bring about: replicas that differ, and restarts that run out."""
 
+from dataclasses import replace
+
 from distsess.control.roster import (
     Arrival,
     Dismissal,
@@ -74,3 +76,11 @@ def test_silence_drops_only_a_worker_that_the_others_miss():
     assert not roster.mail()
     roster.hear("a", Arrival("host a", "door", at(5, 50)), 1000)
     assert mail_of(roster, Dismissal) == [("b", Dismissal())]
+
+
+def test_after_an_abort_of_nccl_nobody_who_got_further_is_trusted():
+    for further, source in ((at(5, 50), 0), (at(6, 60), None)):
+        roster = seated("abc")
+        roster.lose("c", "killed", 0)
+        arrive(roster, a=replace(at(5, 50), may_mislead=True), b=further)
+        assert [seating.source for _, seating in mail_of(roster, Seating)] == [source] * 2

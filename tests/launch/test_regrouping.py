@@ -17,7 +17,7 @@ from distsess.config.text import merged
 from distsess.engine import guard
 from distsess.engine.group import Group, LostPeerError
 from distsess.store.record import read_run
-from tests.support.mortal import Fate
+from tests.support.mortal import Fate, rank
 from tests.support.toy import Toy, essence, rows, train_on
 
 pytestmark = pytest.mark.slow
@@ -305,6 +305,24 @@ def test_any_state_that_a_snapshot_can_hold_passes_to_a_replacement(tmp_path):
     changes = {"workers": 2, "hooks": lambda: [Awkward()], "stop": {"max_epochs": 1}}
     _, repeated = survive(tmp_path, {("exchange", 5): 0}, **changes)
     assert not repeated
+
+
+class Observing(Mortal):
+    """Evaluation writes to a buffer, and each training pass says which it has found."""
+
+    def measure(self, model, batch):
+        found = model[0].mean.sum().item()
+        if not model.training:
+            model[0].mean += batch[1].sum(0) / 100
+        return super().measure(model, batch) | {f"rank {rank()}": ds.Sum(found, 1)}
+
+
+def test_of_buffers_that_evaluation_writes_to_every_rank_trains_on_rank_0s(tmp_path):
+    changes = {"batch": {"size": 4}, "validation": {"batch_size": 4}, "stop": {"max_epochs": 2}}
+    train_on(2, tmp_path, Observing(), **changes)
+    summaries = [event.metrics for event in story(tmp_path) if isinstance(event, ds.Trained)]
+    assert len(summaries) > 20
+    assert all(metrics["rank 0"] == metrics["rank 1"] for metrics in summaries)
 
 
 class Contrasting(Mortal):

@@ -72,7 +72,7 @@ class Sockets:
 
 
 class Group:
-    has_other_users = False
+    has_other_users = has_aborted = False
 
     def __init__(self, worker, channel=0):
         self._worker, self._channel, self._sockets = worker, channel, None

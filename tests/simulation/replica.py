@@ -127,6 +127,8 @@ class Replica:
     def _noise(self):
         return self.state.chain % 1024 / 2**20
 
+    is_uneven = False
+
     def salvage(self):
         steps, self._steps = self._steps, []
         before, self._before_update = self._before_update, None

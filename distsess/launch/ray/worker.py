@@ -9,6 +9,7 @@ from typing import Any
 import ray
 import torch
 
+from distsess.control.events import RolledBack, Validated
 from distsess.control.roster import Arrival, Beat, Farewell
 from distsess.launch.meeting import FileMeeting, SocketMeeting
 from distsess.launch.messages import Ended
@@ -71,7 +72,8 @@ class _Courier:
     def send(self, message: Any) -> None:
         for_roster = isinstance(message, Arrival | Beat | Farewell)
         self._outbox.put(message if for_roster else pickle.dumps(message))
-        if isinstance(message, Arrival | Farewell | Ended):
+        # The console should not lose a verdict with the worker that was about to send it.
+        if isinstance(message, Arrival | Farewell | Ended | Validated | RolledBack):
             self._hurry.set()
 
     def fetch(self, host: RemoteHost) -> None:
