@@ -30,7 +30,7 @@ import distsess as ds
 from benchmarks.workloads import Stopwatch
 from distsess.config.text import merged
 from distsess.engine.devices import local_device, local_gpus
-from distsess.engine.group import use_interface_of
+from distsess.engine.transport import use_interface_of
 from distsess.errors import one_line
 from distsess.launch.processes import Processes, WorkerDiedError
 from distsess.planning.prepare import prepare

@@ -19,13 +19,14 @@ from distsess.engine.agreement import Agreement
 from distsess.engine.buffers import KeptBuffers
 from distsess.engine.datasets import Data, source_of
 from distsess.engine.diagnoser import Diagnoser
-from distsess.engine.group import Group, LostPeerError
+from distsess.engine.group import Group
 from distsess.engine.guard import Guard
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import whole_batch
 from distsess.engine.scoreboard import Score, Scoreboard
 from distsess.engine.strategy import strategy_for
 from distsess.engine.task import Task
+from distsess.engine.transport import LostPeerError
 from distsess.engine.undo import Undo
 from distsess.engine.weights import check_storable, digest_of
 from distsess.feed.cut import Dealer, DealtBatch

@@ -13,13 +13,14 @@ from distsess.config.keys import Config
 from distsess.control.plan import Plan
 from distsess.control.sums import Sums
 from distsess.engine.buffers import KeptBuffers
-from distsess.engine.group import Group, naming_lost_peers
+from distsess.engine.group import Group
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import Measurer, whole_model
 from distsess.engine.optimizers import optimizer_config
 from distsess.engine.state import TrainState
 from distsess.engine.stepper import Gradient, Stepper, total_norm
 from distsess.engine.task import Task
+from distsess.engine.transport import naming_lost_peers
 from distsess.feed.cut import DealtBatch, share
 from distsess.feed.seeding import generator_states, set_generator_states
 

@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from distsess.engine.across import SeveralMicroBatchesError
 from distsess.engine.buffers import KeptBuffers
-from distsess.engine.group import LostPeerError
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import Measurer
 from distsess.engine.state import TrainState
+from distsess.engine.transport import LostPeerError
 from distsess.feed.cut import DealtBatch
 
 _MOST_BYTES, _BYTES_A_VALUE = 2**20, 1000

@@ -22,7 +22,8 @@ from distsess.control.roster import (
     Seating,
     Summons,
 )
-from distsess.engine.group import Group, LostPeerError, naming_lost_peers, use_interface_of
+from distsess.engine.group import Group
+from distsess.engine.transport import LostPeerError, naming_lost_peers, use_interface_of
 from distsess.launch.meeting import Meeting
 from distsess.launch.watchdog import Watchdog
 

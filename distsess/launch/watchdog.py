@@ -227,7 +227,7 @@ def _describe(stack: list[FrameType]) -> str:
             return "waiting for the run folder's storage, in a long transfer or an outage"
         if _is_in(frame, "distsess.feed.loader_pool"):
             return "waiting for a loader process"
-        if _is_in(frame, "torch.distributed", "ray.train.collective", "distsess.engine.group"):
+        if _is_in(frame, "torch.distributed", "distsess.engine.group", "distsess.engine.transport"):
             return _WAITING
         if _is_in(frame, "distsess") or not _is_library(frame):
             code = frame.f_code

@@ -8,8 +8,9 @@ from distsess.config.keys import Config
 from distsess.control.commands import Finish, Regroup, Train
 from distsess.control.roster import Report, Seating, Standing
 from distsess.engine.across import SeveralMicroBatchesError
-from distsess.engine.group import Group, LostPeerError, naming_lost_peers
+from distsess.engine.group import Group
 from distsess.engine.replica import Replica
+from distsess.engine.transport import LostPeerError, naming_lost_peers
 from distsess.redaction import redact
 from distsess.worker import loop
 from distsess.worker.leader import Leader

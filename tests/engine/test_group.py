@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 import distsess as ds
-from distsess.engine.group import Group, LostPeerError, naming_lost_peers, use_interface_of
+from distsess.engine.group import Group
 from distsess.engine.memory import empty
+from distsess.engine.transport import LostPeerError, naming_lost_peers, use_interface_of
 from distsess.errors import one_line
 from tests.engine import kinds
 from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go

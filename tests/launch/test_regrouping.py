@@ -15,7 +15,8 @@ import torch.distributed as dist
 import distsess as ds
 from distsess.config.text import merged
 from distsess.engine import guard
-from distsess.engine.group import Group, LostPeerError
+from distsess.engine.group import Group
+from distsess.engine.transport import LostPeerError
 from distsess.store.record import read_run
 from tests.support.mortal import Fate, rank
 from tests.support.toy import Toy, essence, rows, train_on

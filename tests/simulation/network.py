@@ -8,7 +8,7 @@ import pickle
 from collections import defaultdict, deque
 from functools import partial
 
-from distsess.engine.group import LostPeerError
+from distsess.engine.transport import LostPeerError
 from distsess.worker.notes import Notes
 from tests.simulation.referee import require
 from tests.simulation.scheduler import Line
