@@ -13,6 +13,8 @@ from distsess.launch.messages import CommitNow, Interrupt
 from distsess.launch.ray.relay import Berth, Recruit
 
 _TICK_SECONDS = 0.5
+_LONGEST_CALL_SECONDS = 1.7
+"""Out of step with the workers' beats, so that at some moment a worker has no call at all."""
 _SECONDS_BETWEEN_SIGNS = 10.0
 
 
@@ -135,7 +137,13 @@ class Mailbox:
                 self._for_driver.put(message)
 
     async def mail(self, member: str) -> list[Any]:
-        return await self._trays[member].take() if member in self._trays else [Dismissal()]
+        """It returns now and then, since after SIGTERM Ray keeps a worker until its calls have."""
+        if member not in self._trays:
+            return [Dismissal()]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_CALL_SECONDS):
+                return await self._trays[member].take()
+        return []
 
     def _deliver(self) -> None:
         for member, message in self._roster.mail():
