@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from distsess.engine.memory import bytes_of
+from distsess.engine.memory import as_bytes
 
 _LARGE_BYTES = 2**20
 
@@ -66,7 +66,7 @@ class KeptBuffers:
         """After `put_back`, which misses a new buffer, and a write to a large one by `.data`."""
         buffers = self._buffers()
         return buffers.keys() == {*self._layout, *self._constants} and all(
-            torch.equal(bytes_of(buffers[name]), bytes_of(copy))
+            torch.equal(as_bytes(buffers[name]), as_bytes(copy))
             for name, (_, copy) in self._constants.items()
         )
 

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from distsess.engine import connections
-from distsess.engine.memory import bytes_of, empty
+from distsess.engine.memory import as_bytes, empty
 from distsess.engine.transport import Transport, naming_lost_peers
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Group(Transport):
 
     def _broadcast_as_one(self, tensors: list[Tensor], source: int) -> None:
         # As bytes, because the backends do not know every type.
-        pieces = list(map(bytes_of, tensors))
+        pieces = list(map(as_bytes, tensors))
         data = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         with self._collective():
             dist.broadcast(data, group=self._peers, group_src=source)

@@ -50,7 +50,7 @@ def _aligned(size: int) -> NDArray[np.uint8]:
     return memory[start : start + size]
 
 
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Its values in order, as bytes. They are its own memory if that holds them so."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # With one element or none, a contiguous tensor may have any stride, which `view` refuses.

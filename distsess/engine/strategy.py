@@ -130,11 +130,13 @@ class AllReduce(Strategy):
     """
 
     _module: Any = None
-    _narrow = False
+
+    @property
+    def _narrow(self) -> bool:
+        return self._config.cluster.compression == "fp16" and self.group.size > 1
 
     def regroup(self, is_new: bool) -> None:
         super().regroup(is_new)
-        self._narrow = self._config.cluster.compression == "fp16" and self.group.size > 1
         self._wrap()
 
     def _wrap(self) -> None:

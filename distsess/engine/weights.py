@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_64_intdigest
 
 from distsess.control.weights import Array, Lender, Weights, empty_arrays, new_memory
-from distsess.engine.memory import bytes_of
+from distsess.engine.memory import as_bytes
 from distsess.engine.shards import from_rows, is_cut_by_rows, is_sharded, local, mesh_of, own_rows
 from distsess.errors import InputError
 
@@ -80,13 +80,13 @@ def digest_of(state: Mapping[str, Any]) -> int:
 def _digest(tensor: torch.Tensor) -> int:
     """A sum misses values that change places, but spares a device a long copy to the host."""
     if tensor.is_cpu or tensor.nbytes < 2**20:
-        return xxh3_64_intdigest(bytes_of(tensor).cpu().numpy().data)
+        return xxh3_64_intdigest(as_bytes(tensor).cpu().numpy().data)
     return int(word_sum(tensor))
 
 
 def word_sum(tensor: torch.Tensor) -> torch.Tensor:
     """One pass, exact on any device, and changed by any one flipped bit."""
-    words = bytes_of(tensor).view(_WORDS[min(tensor.element_size(), 4)])
+    words = as_bytes(tensor).view(_WORDS[min(tensor.element_size(), 4)])
     return words.sum(dtype=words.dtype).long()
 
 
