@@ -32,7 +32,8 @@ from distsess.config.text import merged
 from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.transport import use_interface_of
 from distsess.errors import one_line
-from distsess.launch.processes import Processes, WorkerDiedError
+from distsess.launch.desk import WorkerDiedError
+from distsess.launch.processes import Processes
 from distsess.planning.prepare import prepare
 from distsess.session import run
 from distsess.store.record import read_run

@@ -1,4 +1,4 @@
-"""Gradient compression between two Ray nodes on a rate-limited link.
+"""Plain, compressed and reproducible exchanges between two Ray nodes on a rate-limited link.
 
     python -m benchmarks.link [--corpus data/ptb] [--megabits 200] [--rounds 3]
 
@@ -14,6 +14,8 @@ from pathlib import Path
 
 from benchmarks.speed import ROOT, spread
 from tests.support.ray_cluster import Cluster
+
+EXCHANGES = {"plain": (None, False), "fp16": ("fp16", False), "reproducible": (None, True)}
 
 
 def main() -> None:
@@ -31,19 +33,18 @@ def main() -> None:
             shaper = f"tbf rate {options.megabits}mbit burst 256kb latency 100ms"
             machine.shell(f"tc qdisc add dev eth0 root {shaper}")
         for _ in range(options.rounds):
-            for compression in (None, "fp16"):
+            for name, (compression, reproducible) in EXCHANGES.items():
                 placed = {"workers": 2, "address": cluster.address, "compression": compression}
-                arguments = json.dumps(work | {"cluster": placed})
+                arguments = json.dumps(work | {"cluster": placed, "reproducible": reproducible})
                 with tempfile.TemporaryDirectory() as folder:
                     command = (sys.executable, "-m", "benchmarks.contender", "ours:lstm", arguments)
                     done = head.run(*command, cwd=folder)
                 assert "RESULT" in done.stdout, done.stderr
                 result = json.loads(done.stdout.partition("RESULT")[2])
-                seconds[compression].append(result["seconds"] / work["updates"])
-    for compression, each in seconds.items():
-        print(f"compression {compression}: seconds an update {spread(each, '.3f')}")
-    ratios = [plain / half for plain, half in zip(*seconds.values(), strict=True)]
-    print(f"speed-up: {spread(ratios, '.2f')}")
+                seconds[name].append(result["seconds"] / work["updates"])
+    for name, each in seconds.items():
+        ratios = [plain / own for plain, own in zip(seconds["plain"], each, strict=True)]
+        print(f"{name}: seconds an update {spread(each, '.3f')}, speed {spread(ratios, '.2f')}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ from typing import Any
 import yaml
 
 import distsess as ds
-from distsess.launch.processes import Processes, WorkerDiedError
+from distsess.launch.desk import WorkerDiedError
+from distsess.launch.processes import Processes
 from distsess.planning.prepare import prepare
 from distsess.session import run
 from distsess.store.folder import Folder

@@ -50,17 +50,23 @@ def dry_run(folder, task=None, **changes):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "moments"),
-    [({"name": "adamw"}, 2), ({"name": "sgd"}, 0), ({"name": "adam", "amsgrad": True}, 3)],
+    ("optimizer", "moments", "averages"),
+    [
+        ({"name": "adamw"}, 2, 0),
+        ({"name": "sgd"}, 0, 0),
+        ({"name": "adam", "amsgrad": True}, 3, 0),
+        ({"name": "sgd"}, 0, 1),
+    ],
 )
-def test_the_sizes_are_those_that_a_run_stores(tmp_path, optimizer, moments):
-    plan = dry_run(tmp_path, optimizer=optimizer)
-    state = 4 + 3 * moments
+def test_the_sizes_are_those_that_a_run_stores(tmp_path, optimizer, moments, averages):
+    changes = {"optimizer": optimizer | {"lr": 1e-4}, "validation": {"average": bool(averages)}}
+    plan = dry_run(tmp_path, **changes)
+    state = 4 + 3 * (moments + averages)
     layers = {"weights": 4, "gradients": 3, "optimizer": 3 * moments, "gathered": 0}
-    layers |= {"host_copy": state, "total": 2 * state + 3}
+    layers |= {"average": 6 * averages, "host_copy": state, "total": 2 * state + 3 + 3 * averages}
     assert plan["memory"] == {name: count * LAYER for name, count in layers.items()}
     assert plan["fits"] and not plan["unchecked"]
-    train(tmp_path, Deep(), optimizer=optimizer | {"lr": 1e-4}, stop={"max_updates": 1})
+    train(tmp_path, Deep(), stop={"max_updates": 1}, **changes)
     files = read_run(str(tmp_path)).manifest.snapshots["current"].files
     stored = sum((tmp_path / file).stat().st_size for file in files)
     assert plan["disk"]["snapshot"] == pytest.approx(stored, rel=0.05)

@@ -8,7 +8,7 @@ from distsess.config.durations import Duration
 from distsess.control.commands import Step, joined_rows, whole_pass
 from distsess.control.criterion import Criterion, check_pairs
 from distsess.control.events import Cause, Event, Validated
-from distsess.control.plan import Plan
+from distsess.control.plan import UNAVERAGED, Plan
 from distsess.control.reporter import Reporter
 from distsess.control.result import Rollback
 from distsess.control.state import Centre, State, Window
@@ -53,7 +53,8 @@ class Judge:
         if not self._plan.validates or len(window.readings) > now - window.first:
             return None
         if window.centre and now == window.middle:
-            for split in (*self._config.monitor, *(["train"] * self._config.require_train)):
+            implied = ["train"] * self._config.require_train + [UNAVERAGED] * self._config.average
+            for split in (*self._config.monitor, *implied):
                 if split not in window.centre.metrics and split != self._config.split:
                     return split
         return self._config.split

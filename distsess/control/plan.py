@@ -10,6 +10,9 @@ from distsess.config.durations import Duration, Share
 from distsess.config.keys import Config, ScheduleConfig
 from distsess.control.timeline import UNKNOWN, Progress, Timeline
 
+UNAVERAGED = "unaveraged"
+"""Monitored like a split: the validation data, read with the weights that are being trained."""
+
 
 class RateSchedule:
     """The learning-rate schedule, as a function of progress so that a roll-back rewinds it."""
@@ -73,9 +76,13 @@ class Plan:
     def rates(self) -> RateSchedule:
         return RateSchedule(self.config.optimizer.schedule, self.training)
 
+    def data_of(self, split: str) -> str:
+        validation = self.config.validation
+        return validation.split if validation.average and split == UNAVERAGED else split
+
     def evaluation(self, split: str) -> Timeline:
         """The batches of one pass over `split`."""
-        config = self.config
+        config, split = self.config, self.data_of(split)
         section = config.test if split == "test" else config.validation
         size = section.batch_size or config.batch.schedule[0][1]
         whole = self.samples[split]

@@ -103,6 +103,8 @@ class Result:
     time: Time | None = field(default=None, compare=False)
     goodput: float | None = field(default=None, compare=False)
     incidents: list[Incident] | None = field(default=None, compare=False)
+    job: str | None = field(default=None, compare=False)
+    """The latest `train`'s: a Ray job's ID, a RayJob's name or a Slurm job's ID."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

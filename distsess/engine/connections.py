@@ -29,12 +29,16 @@ def listeners() -> set[Address]:
 
 
 def probe(ends: set[Address]) -> None:
-    """A dead node closes nothing, so a connection to it would wait for the whole timeout."""
     for connection in _connections(ends):
-        with suppress(OSError):
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name in filter(vars(socket).__contains__, _PROBING):  # macOS lacks two
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _PROBING[name])
+        keep_probing(connection)
+
+
+def keep_probing(connection: socket.socket) -> None:
+    """A dead node closes nothing, so a connection to it would wait for the whole timeout."""
+    with suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in filter(vars(socket).__contains__, _PROBING):  # macOS lacks two
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _PROBING[name])
 
 
 def cut(ends: set[Address]) -> None:

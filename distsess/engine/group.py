@@ -2,7 +2,9 @@
 
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,8 @@ from distsess.engine.memory import as_bytes, empty
 from distsess.engine.transport import Transport, naming_lost_peers
 
 T = TypeVar("T")
+Parcel = tuple[int, Tensor]
+"""Another rank, and a contiguous tensor that goes to it or comes from it."""
 _COMMAND_BYTES = 8192
 _SMALL_BYTES = 2**16
 _COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
@@ -129,23 +133,20 @@ class Group(Transport):
         with self._collective():
             dist.reduce_scatter_single(mine, rows.view(-1), group=self._peers)
 
+    def post(self) -> "Post":
+        return Post(self._peers, self._collective, over_nccl=bool(self._over_nccl))
+
     def trade(self, outgoing: Mapping[int, Tensor], awaited: Mapping[int, Tensor]) -> list[Tensor]:
         """Sends each rank its tensor, and gets from each rank one like that which is awaited.
 
         Only those ranks take part. It goes through the host, where gloo can send to one peer.
         """
-        me, peers = self.rank, self._peers
+        me = self.rank
         inbox = {rank: torch.empty(t.shape, dtype=t.dtype) for rank, t in awaited.items()}
         outbox = {rank: t.detach().cpu().contiguous() for rank, t in outgoing.items()}
-        with self._collective():
-            receipts = [
-                dist.irecv(t, group=peers, group_src=r) for r, t in inbox.items() if r != me
-            ]
-            sendings = [
-                dist.isend(t, group=peers, group_dst=r) for r, t in outbox.items() if r != me
-            ]
-            for transfer in filter(None, receipts + sendings):
-                transfer.wait()
+        post = self.post()
+        post.start(*([(r, t) for r, t in box.items() if r != me] for box in (outbox, inbox)))()
+        post.finish()
         return [(outbox if r == me else inbox)[r].to(like.device) for r, like in awaited.items()]
 
     def data_parallel(self, module: torch.nn.Module, compression: str | None) -> Any:
@@ -163,6 +164,75 @@ class Group(Transport):
         if compression:
             wrapped.register_comm_hook((_COMPRESSORS[compression], self._peers), _compress)
         return wrapped
+
+
+class Post:
+    """Transfers between pairs of ranks. Between two, they arrive in the order of their starts.
+
+    When a connection breaks, gloo fails the transfers that have not begun, but leaves one that
+    is under way to time out. So nobody waits for a large parcel itself. Its receiver waits for an
+    empty seal that follows it, and its sender for an empty receipt.
+    """
+
+    def __init__(
+        self, peers: Any, collective: Callable[[], AbstractContextManager[None]], over_nccl: bool
+    ) -> None:
+        self._peers, self._collective, self._over_nccl = peers, collective, over_nccl
+        self._sendings: list[dist.Work] = []
+        self._receipts_due: set[int] = set()
+        self._receipts_owed: set[int] = set()
+
+    def start(self, sent: Sequence[Parcel], awaited: Sequence[Parcel]) -> Callable[[], None]:
+        """Returns a wait for what is `awaited`. What is `sent` is in use until it has arrived.
+
+        The tensors are on one device. Over NCCL, every rank must have a part in a group's first.
+        """
+        sent, awaited = ([(r, t) for r, t in parcels if t.numel()] for parcels in (sent, awaited))
+        if self._over_nccl and any(tensor.is_cuda for _, tensor in (*sent, *awaited)):
+            return partial(self._await, self._begin(sent, awaited))
+        inbox = [(r, t if t.is_cpu else torch.empty_like(t, device="cpu")) for r, t in awaited]
+        outbox = [(rank, tensor.cpu()) for rank, tensor in sent]
+        due, owed = ({r for r, t in box if t.nbytes >= _SMALL_BYTES} for box in (outbox, inbox))
+        self._receipts_due |= due
+        self._receipts_owed |= owed
+        arrivals = self._on_host(outbox + _empties(due), inbox + _empties(owed))
+
+        def wait() -> None:
+            self._await(reversed(arrivals))  # the seals first
+            for (_, tensor), (_, received) in zip(awaited, inbox, strict=True):
+                if received is not tensor:
+                    tensor.copy_(received)
+
+        return wait
+
+    def finish(self) -> None:
+        """After every wait. All that was sent has then left."""
+        self._await(self._on_host(_empties(self._receipts_owed), _empties(self._receipts_due)))
+        self._await(self._sendings)
+
+    def _on_host(self, sent: list[Parcel], awaited: list[Parcel]) -> list[dist.Work]:
+        transfers = self._begin(sent, awaited)
+        self._sendings += transfers[len(awaited) :]
+        return transfers[: len(awaited)]
+
+    def _begin(self, sent: Sequence[Parcel], awaited: Sequence[Parcel]) -> list[dist.Work]:
+        # gloo sends only once it hears that the peer is ready, which must not queue behind data.
+        operations = [
+            dist.P2POp(operation, tensor, group=self._peers, group_peer=rank)
+            for operation, parcels in ((dist.irecv, awaited), (dist.isend, sent))
+            for rank, tensor in parcels
+        ]
+        with self._collective():
+            return dist.batch_isend_irecv(operations) if operations else []
+
+    def _await(self, transfers: Iterable[dist.Work]) -> None:
+        with self._collective():
+            for transfer in transfers:
+                transfer.wait()
+
+
+def _empties(ranks: Iterable[int]) -> list[Parcel]:
+    return [(rank, torch.empty(0, device="cpu")) for rank in ranks]
 
 
 def _compress(

@@ -161,6 +161,7 @@ class Replica:
             self._run_hooks("before_update", batch.start)
         guard.before_update()
         score = self._scoreboard.post(batch, self._strategy.backward(batch))
+        self._strategy.exchange(batch, score.table)
         loss, count = score.loss
         mean = self._strategy.mean_gradient(batch, count)
         weight = batch_weight(self._plan.training, batch.start, batch.size)
@@ -169,6 +170,7 @@ class Replica:
         self._strategy.step(batch, mean, rate_factor, idle, guard.runs_ahead)
         if self.state.hooks and not guard.halted:
             self._run_hooks("after_update", batch.start.after(batch.size))
+        self.state.note_update(batch.start.updates + 1, idle, guard.runs_ahead)
         return _Update(batch.size, weight, batch.ends_stream, score)
 
     def _steps(self, leg: _OpenLeg, taken: list[list[float]]) -> list[Step]:
@@ -225,7 +227,8 @@ class Replica:
     def evaluate(self, command: Evaluate) -> Leg:
         if command.start.updates == 0:
             self._even_out()
-        timeline, dealer = self._plan.evaluation(command.split), self._evaluation[command.split]
+        split = self._plan.data_of(command.split)
+        timeline, dealer = self._plan.evaluation(split), self._evaluation[split]
         ends_stream = True  # also if no batch is left
 
         def batches() -> Iterator[DealtBatch]:
@@ -234,9 +237,11 @@ class Replica:
                 ends_stream = batch.ends_stream
                 yield batch
 
-        with self._noting_writes(), self.state.evaluating():
+        with self._noting_writes(), self.state.evaluating(averaged=split == command.split):
             mine = self.measurer.evaluate(batches())
             self._strategy.rest()
+            if self._plan.config.validation.average:  # `eval` may have merged what is to be swapped
+                self.measurer.train()
         by_batch = zip(*self.group.gather(mine), strict=True)  # on rank 0, and elsewhere nothing
         steps = [whole_batch([part for parts in ranks for part in parts]) for ranks in by_batch]
         return Leg(steps, ends_stream=ends_stream)

@@ -39,6 +39,7 @@ class Scoreboard:
         """Those that have columns. Every rank has the same."""
 
     def post(self, batch: DealtBatch, mine: list[Sums]) -> Score:
+        """Its table has only this rank's rows, until `Strategy.exchange`."""
         # A row for each micro-batch: adding zeros is exact, so the deal cannot change a sum.
         names = self.names if self._group.size > 1 else []
         shape = batch.parts, _FIRST + 3 * len(names)
@@ -52,7 +53,7 @@ class Scoreboard:
             else:  # assigning a number would wait for the device
                 for cell, value in zip(table[part], row, strict=True):
                     cell.fill_(value)
-        return Score(mine, self._group.add_up(table))
+        return Score(mine, table)
 
     def totals(self, scores: Sequence[Score]) -> list[Sums]:
         """Every rank calls it. Only for a name that has no column yet must they talk."""

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from distsess.config.keys import OptimizerConfig
 from distsess.control.weights import Array, Lender, Share, Weights, new_memory, part_of
+from distsess.engine.average import Average, statistics_of
 from distsess.engine.hook import Hook
 from distsess.engine.optimizer_set import OptimizerSet
 from distsess.engine.shards import is_sharded, local, mesh_of, own_rows
@@ -33,7 +34,12 @@ class TrainState:
     """Its parts are `model`, which is what is evaluated, `optimizer` and `training`."""
 
     def __init__(
-        self, task: Task, model: torch.nn.Module, config: OptimizerConfig, hooks: Sequence[Hook]
+        self,
+        task: Task,
+        model: torch.nn.Module,
+        config: OptimizerConfig,
+        hooks: Sequence[Hook],
+        averages: bool = False,
     ) -> None:
         self.model, self.hooks = model, list(hooks)
         self.streams: dict[str, StreamReader] = {}
@@ -47,6 +53,13 @@ class TrainState:
         self.has_constants = bool(self._frozen and task._spares_frozen_weights and not hooks)
         """Its frozen weights cannot change, so a snapshot may be written straight from them."""
         self._never_finite = set(self._not_finite(model.state_dict(keep_vars=True)))
+        self._averages, self._average = averages, Average(self._never_finite)
+        self._statistics = statistics_of(model)
+        if averages and self.optimizers.with_modes:
+            raise InputError(
+                "validation.average: this optimiser keeps weights of its own to evaluate, "
+                "as a schedule-free one does. Turn it off."
+            )
 
     def _set_thawed(self, names: set[str]) -> None:
         self._thawed, ever = names, names | self._trainable_at_first
@@ -62,13 +75,33 @@ class TrainState:
             self.optimizers.cover(self.trained)
         return list(new.values())
 
+    def note_update(self, update: int, idle: Tensor, runs_ahead: bool) -> None:
+        """After the step and the hooks of this update of progress, which count unless `idle`."""
+        if self._averages:
+            self._average.move(self._averaged(), update, idle, runs_ahead)
+        else:  # after an amendment, a state keeps its average until it is trained on
+            self._average.values = {}
+
+    def _averaged(self) -> dict[str, Tensor]:
+        """What the average follows. No frozen weight, so those are still stored only once."""
+        trained = {n: p for n, p in self._parameters.items() if n not in self._frozen}
+        statistics = {name: getattr(*place) for name, place in self._statistics.items()}
+        return {
+            name: tensor
+            for name, tensor in (trained | statistics).items()
+            if tensor is not None and tensor.layout == torch.strided and not is_lazy(tensor)
+        }
+
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, averaged: bool = True) -> Iterator[None]:
         """Meanwhile the model holds the weights to evaluate. Training never sees the difference."""
-        kept = [(parameter, parameter.detach().clone()) for parameter in self._swapped().values()]
+        swapped = self._swapped()
+        kept = [(parameter, parameter.detach().clone()) for parameter in swapped.values()]
         for optimizer in self.optimizers.with_modes:
             optimizer.eval()
         try:
+            for name, value in self._average.values.items() if averaged else ():
+                swapped[name].detach().copy_(value)
             with self.keeping_flags():
                 yield
         finally:
@@ -90,7 +123,9 @@ class TrainState:
     def _swapped(self) -> dict[str, Tensor]:
         groups = (group for each in self.optimizers.with_modes for group in each.param_groups)
         swapped = {parameter for group in groups for parameter in group["params"]}
-        return {name: p for name, p in self._parameters.items() if p in swapped}
+        averaged = self._averaged() if self._average.values else {}
+        with_modes = {name: p for name, p in self._parameters.items() if p in swapped}
+        return with_modes | {name: averaged[name] for name in self._average.values}
 
     def check_storable(self) -> None:
         check_storable({"model": self.model.state_dict(), **self._other_parts()})
@@ -108,6 +143,7 @@ class TrainState:
         """Equal for equal states, however far ahead their streams have been read."""
         parts = {"model": self.model.state_dict(), **self._other_parts()}
         parts["training"].pop("streams", None)
+        parts["training"]["average"] = self._average.values
         return digest_of(parts)
 
     def capture(self, lend: Lender = new_memory) -> Weights:
@@ -130,11 +166,18 @@ class TrainState:
             return None
         entries = self.model.state_dict().items()
         whole = tuple(f"{name_in_state('model', n)}/" for n, v in entries if not is_sharded(v))
+        statistics = {  # each has the shape of a weight beside it
+            name_in_state(f"training/{kind}", name)
+            for kind in ("weights", "average")
+            for name in self._statistics
+        }
         shapes = {tuple(p.shape) for p in self._parameters.values() if is_sharded(p)}
 
         def rows(name: str, shape: tuple[int, ...], was_sharded: bool | None) -> range | None:
             if part_of(name) == "model":
                 was_sharded = bool(shape) and not f"{name}/".startswith(whole)
+            elif name in statistics:
+                was_sharded = False
             elif was_sharded is None:
                 was_sharded = shape in shapes
             return own_rows(shape[0], self._mesh) if was_sharded else None
@@ -144,6 +187,8 @@ class TrainState:
     def _other_parts(self) -> dict[str, Any]:
         at_first = self._trainable_at_first
         cursors = {name: reader.state_dict() for name, reader in self.streams.items()}
+        swapped = self._swapped()
+        average = self._average.wider_than(swapped)
         return {
             "optimizer": self.optimizers.state_dict(),
             "training": {
@@ -153,7 +198,8 @@ class TrainState:
                     for name, parameter in self._parameters.items()
                     if parameter.requires_grad != (name in at_first)
                 },
-                "weights": self._swapped(),
+                "weights": swapped,
+                **({"average": average} if average else {}),
                 "hooks": {name: hook.state_dict() for name, hook in self._named_hooks().items()},
                 **({"streams": cursors} if cursors else {}),
             },
@@ -170,8 +216,10 @@ class TrainState:
         self._set_thawed(set(training.get("thawed", ())))
         self.optimizers.cover(self.trained)
         self.optimizers.load_state_dict(unpacked(weights, "optimizer", self._mesh), amended)
+        live = self._parameters | self._averaged()
+        self._average.load(training.get("average", {}), live)
         for name, value in training.get("weights", {}).items():
-            self._parameters[name].detach().copy_(value)
+            live[name].detach().copy_(value)
         for name, hook in self._named_hooks().items():
             if name in training.get("hooks", ()):
                 hook.load_state_dict(own_copy(training["hooks"][name], self.trained[0].device))

@@ -21,7 +21,8 @@ from distsess.engine.state import TrainState
 from distsess.engine.stepper import Gradient, Stepper, total_norm
 from distsess.engine.task import Task
 from distsess.engine.transport import naming_lost_peers
-from distsess.feed.cut import DealtBatch, share
+from distsess.engine.tree import Tree, add_over_ranks
+from distsess.feed.cut import DealtBatch
 from distsess.feed.seeding import generator_states, set_generator_states
 
 
@@ -39,7 +40,8 @@ class Strategy(ABC):
     ) -> None:
         self._config, self.group = plan.config, group
         self.measurer = Measurer(task, plan.config, plan.seed, device, group, self.build_model)
-        self.state = TrainState(task, self.measurer.model, optimizer_config(plan.config), hooks)
+        optimizer, averages = optimizer_config(plan.config), plan.config.validation.average
+        self.state = TrainState(task, self.measurer.model, optimizer, hooks, averages)
         self._stepper = Stepper(self.state.optimizers, plan.config.optimizer)
 
     def regroup(self, is_new: bool) -> None:
@@ -60,7 +62,14 @@ class Strategy(ABC):
 
     @abstractmethod
     def backward(self, batch: DealtBatch) -> list[Sums]:
-        """Leaves the whole batch's gradient in `.grad`, and returns this rank's sums."""
+        """Returns this rank's sums. `exchange` must follow."""
+
+    def exchange(self, batch: DealtBatch, table: torch.Tensor) -> None:
+        """Leaves the whole batch's gradient in `.grad`, if `backward` has not.
+
+        `table` has a row for each micro-batch. It fills in the other ranks', which come as zeros.
+        """
+        self.group.add_up(table)
 
     def norm(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         """Of tensors that are laid out as parameters are. Every rank gets the same bits."""
@@ -68,7 +77,7 @@ class Strategy(ABC):
 
     @torch.no_grad()
     def mean_gradient(self, batch: DealtBatch, count: torch.Tensor) -> Gradient:
-        """After `backward`. `count` is what the whole batch's loss is a mean over."""
+        """After `exchange`. `count` is what the whole batch's loss is a mean over."""
         used = [p for p in self.state.optimizers.parameters if p.grad is not None]
         gradients: list[Any] = [parameter.grad for parameter in used]
         divisor = (count + (count == 0)) / self._multiplier(batch)
@@ -214,33 +223,24 @@ def _backward(loss: torch.Tensor) -> None:
 
 
 class FixedTree(Strategy):
-    """Adds micro-batch gradients in one binary tree, whichever ranks hold its leaves.
+    """Gives the same bits at any number of workers, by adding micro-batches in a `Tree`."""
 
-    Floating-point addition is not associative, so a fixed order is what gives the same bits at
-    any number of workers. Each rank adds the whole subtrees that it holds and broadcasts those.
-    """
+    _mine: Tree
+    """From `backward` to `exchange`."""
 
     def backward(self, batch: DealtBatch) -> list[Sums]:
         # An idle rank measures too, so that it sees what a forward pass thaws or resizes.
-        rows, mine = self._add_my_leaves(batch)
+        rows = self._add_my_leaves(batch)
         self.group.broadcast_tensors(self.measurer.stored_buffers().values())
-        tree: list[tuple[range, torch.Tensor]] = []
-        for rank in range(self.group.size):
-            for span in _subtrees(share(batch.parts, rank, self.group.size)):
-                node = mine.pop(0)[1] if rank == self.group.rank else self._empty()
-                self.group.broadcast_tensors([node], source=rank)
-                _push(tree, span, node)
-        total = tree.pop()[1]
-        while tree:
-            total = tree.pop()[1].add_(total)
-        self._set_gradients(total)
         return [] if batch.idle else rows
 
-    def _add_my_leaves(
-        self, batch: DealtBatch
-    ) -> tuple[list[Sums], list[tuple[range, torch.Tensor]]]:
+    def exchange(self, batch: DealtBatch, table: torch.Tensor) -> None:
+        mine, self._mine = self._mine, Tree()
+        self._set_gradients(add_over_ranks(self.group, mine, batch.parts, table))
+
+    def _add_my_leaves(self, batch: DealtBatch) -> list[Sums]:
         rows: list[Sums] = []
-        tree: list[tuple[range, torch.Tensor]] = []
+        self._mine = Tree()
         # Every micro-batch sees the buffers as the update found them, and only the first one's
         # changes (BatchNorm's statistics, say) are kept: no other rule ignores the deal.
         before, kept = (KeptBuffers(self.measurer.stored_buffers) for _ in range(2))
@@ -252,9 +252,9 @@ class FixedTree(Strategy):
             if len(rows) == 1:
                 kept.keep()
                 self._lay_out()
-            _push(tree, range(part, part + 1), self._flat_gradient())
+            self._mine.push_leaf(part, self._flat_gradients())
             (before if len(rows) < len(batch.mine) else kept).put_back()
-        return rows, tree
+        return rows
 
     def _lay_out(self) -> None:
         self.state.adopt_thawed()
@@ -263,15 +263,11 @@ class FixedTree(Strategy):
         kinds = {parameter.dtype for parameter in self._parameters}
         self._dtype = reduce(torch.promote_types, kinds, torch.float32)
 
-    def _empty(self) -> torch.Tensor:
-        size = sum(self._sizes) + len(self._sizes)
-        return torch.empty(size, dtype=self._dtype, device=self.measurer.device)
-
-    def _flat_gradient(self) -> torch.Tensor:
+    def _flat_gradients(self) -> list[torch.Tensor]:
         """All gradients, then for each parameter whether it was used."""
         gradients = [p.new_zeros(p.numel()) if p.grad is None else p.grad for p in self._parameters]
         used = torch.tensor([p.grad is not None for p in self._parameters], dtype=self._dtype)
-        return torch.cat([*(g.reshape(-1) for g in gradients), used.to(self.measurer.device)])
+        return [*(g.reshape(-1) for g in gradients), used.to(self.measurer.device)]
 
     def _set_gradients(self, total: torch.Tensor) -> None:
         *pieces, uses = total.split([*self._sizes, len(self._sizes)])
@@ -280,25 +276,3 @@ class FixedTree(Strategy):
             if gradient.dtype != parameter.dtype or gradient.stride() != parameter.stride():
                 gradient = torch.empty_like(parameter).copy_(gradient)
             parameter.grad = gradient if used else None
-
-
-def _are_siblings(left: range, right: range) -> bool:
-    return len(left) == len(right) and left.start % (2 * len(left)) == 0
-
-
-def _push(tree: list[tuple[range, torch.Tensor]], span: range, node: torch.Tensor) -> None:
-    while tree and _are_siblings(tree[-1][0], span):
-        left_span, left = tree.pop()
-        span, node = range(left_span.start, span.stop), left.add_(node)
-    tree.append((span, node))
-
-
-def _subtrees(leaves: range) -> list[range]:
-    """The largest whole subtrees that cover `leaves`: what `_push` leaves of them."""
-    spans: list[range] = []
-    for leaf in leaves:
-        span = range(leaf, leaf + 1)
-        while spans and _are_siblings(spans[-1], span):
-            span = range(spans.pop().start, span.stop)
-        spans.append(span)
-    return spans

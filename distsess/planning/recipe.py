@@ -26,6 +26,7 @@ from distsess.tasks.registry import BUILT_IN
 Recipe = Mapping[str, Any]
 _SPLITS = ("train", "validation", "test")
 _CHECKSUM = "checksum of "
+_AVERAGE = "validation.average"
 
 
 def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None) -> dict[str, Any]:
@@ -40,6 +41,8 @@ def recipe_of(plan: Plan, task: Task, hooks: Sequence[Hook], initial: str | None
             del recipe[f"task.{key}"]
     if not hooks:
         del recipe["hooks"]
+    if not config.validation.average:  # as in recipes that were stored without this key
+        del recipe[_AVERAGE]
     for split in {"train", config.validation.split} & plan.samples.keys():
         recipe[f"samples in {split}"] = plan.samples[split]
     named = json.dumps(recipe)
@@ -128,7 +131,7 @@ def differences(recipe: Recipe, stored: Manifest) -> dict[str, tuple[Any, Any]]:
         key: (old.get(key), new.get(key))
         for key in sorted(old.keys() | new.keys())
         if not alike(old.get(key), new.get(key), key.split("."))
-        and not (unvalidated and key.startswith("validation."))
+        and not (unvalidated and key.startswith("validation.") and key != _AVERAGE)
     }
     causes = {key: pair for key, pair in changes.items() if not key.startswith(_CHECKSUM)}
     return causes or changes

@@ -31,6 +31,8 @@ class Memory(TypedDict):
     weights: int
     gradients: int
     optimizer: int
+    average: int
+    """With the training weights, which are kept aside while it is evaluated."""
     gathered: int
     host_copy: int
     total: int
@@ -68,17 +70,20 @@ class Sizes:
             copies = 1 + (-(-largest // (config.batch.micro_size or largest))).bit_length()
         weights = (self.trained + self.frozen) // shares + self.buffers
         gradients, optimizer = copies * self.trained // shares, self.optimizer // shares
+        average = config.validation.average * self.trained // shares
         return Memory(
             weights=weights,
             gradients=gradients,
             optimizer=optimizer,
+            average=2 * average,
             gathered=self.gathered,
-            host_copy=weights + optimizer,
-            total=2 * (weights + optimizer) + gradients + self.gathered,
+            host_copy=weights + optimizer + average,
+            total=2 * (weights + optimizer) + 3 * average + gradients + self.gathered,
         )
 
     def disk(self, plan: Plan) -> Disk:
         keep, changing = plan.config.checkpoint.keep, self.trained + self.buffers + self.optimizer
+        changing += plan.config.validation.average * self.trained
         most = None
         if keep != "all":  # besides the kept states: one being written, a candidate and a centre
             most = self.frozen + changing * (keep + (3 if plan.validates else 1))

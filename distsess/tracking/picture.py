@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from distsess.control.account import Account
 from distsess.control.events import Event, RolledBack, Skipped, Started, Trained, Validated
+from distsess.control.plan import UNAVERAGED
 from distsess.control.result import Result
 from distsess.redaction import redact
 from distsess.tracking.clock_panels import draw_clock
@@ -18,8 +19,8 @@ from distsess.tracking.console_lines import plain
 
 KEPT, ABANDONED, SHADE = "#1f5fa8", "#9aa0a6", "#f0f1f3"
 READING, CANDIDATE, ROLLBACK, INK = "#7fb2e5", "#1a9150", "#d1492e", "#444a52"
-_LEGEND = ["kept", "abandoned", "reading", "candidate", "best", "roll-back", "skip", "restart"]
-_LEGEND += ["incident", "slow rank", "idle"]
+_LEGEND = ["kept", "abandoned", "reading", "unaveraged", "candidate", "best", "roll-back"]
+_LEGEND += ["skip", "restart", "incident", "slow rank", "idle"]
 E = TypeVar("E", bound=Event)
 _EARLY = 0.15  # the first part of a run, whose large values would flatten all the rest
 
@@ -118,6 +119,9 @@ def _validation(axes: Axes, windows: list[Validated], rollbacks: list[RolledBack
     steps = [w.spent.updates - back for w in windows for back in reversed(range(len(w.readings)))]
     readings = [reading for window in windows for reading in window.readings]
     axes.scatter(steps, readings, s=9, color=READING, linewidths=0, zorder=2, label="reading")
+    gains = [(w.centre_spent_updates, pair[0]) for w in windows if (pair := _around_averaging(w))]
+    if gains:
+        axes.plot(*zip(*gains, strict=True), "_", color=INK, zorder=2, label="unaveraged")
     promoted = {w.centre_spent_updates: w.value for w in windows if w.improved}
     # Validation may have been turned on after the first roll-backs.
     returns = [back for back in rollbacks if back.to_spent_updates in promoted]
@@ -139,7 +143,15 @@ def _validation(axes: Axes, windows: list[Validated], rollbacks: list[RolledBack
         to, start = (back.to_spent_updates, level), (back.spent.updates, level)
         axes.annotate("", to, start, arrowprops=arrow)
     label = f"validation {plain(windows[-1].metric, 24)}"
+    steps, readings = steps + [at for at, _ in gains], readings + [value for _, value in gains]
     _focus(axes, label, steps, readings, always=list(promoted.values())[-1:])
+
+
+def _around_averaging(window: Validated) -> tuple[float, float] | None:
+    """The metric at the centre, without and with it. The validation split is read last."""
+    if window.metric not in window.metrics.get(UNAVERAGED, ()):
+        return None
+    return window.metrics[UNAVERAGED][window.metric], [*window.metrics.values()][-1][window.metric]
 
 
 def _focus(
@@ -194,6 +206,9 @@ def _summary(result: Result, windows: list[Validated]) -> str:
     if (best := result.candidate) and windows and best.value is not None:
         metric = plain(windows[-1].metric, 24)
         scores.append(f"Best {metric} {best.value:.5g} at epoch {best.epoch}, update {best.update}")
+        promotions = [window for window in windows if window.improved]
+        if pair := promotions and _around_averaging(promotions[-1]):
+            run += f".  Averaging took the best state from {pair[0]:.5g} to {pair[1]:.5g}"
     if result.test:
         first = list(result.test.items())[:3]
         scores.append("Test " + ", ".join(f"{plain(k, 14)} {value:.5g}" for k, value in first))

@@ -9,6 +9,7 @@ import torch
 import distsess as ds
 from distsess.engine.replica import Replica
 from tests.engine.test_aggregation import ONE_READING, SGD, Awkward, losses_of, plain_loop
+from tests.engine.test_average import STRAIGHT, Normalised, states_of, weighed
 from tests.support.toy import Toy, essence, killed_on, settings, train, train_on
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -98,3 +99,9 @@ def test_a_sharded_lstm_trains_as_a_whole_one(tmp_path):
     ds.TrainingSession(config("whole")).train()
     ds.TrainingSession(config("sharded", cluster={"device": "cuda", "sharding": "full"})).train()
     assert losses_of(tmp_path / "sharded") == pytest.approx(losses_of(tmp_path / "whole"), rel=1e-3)
+
+
+def test_the_average_agrees_with_a_plain_loop_across_a_skipped_update(tmp_path):
+    train(tmp_path, task := Normalised(spoilt=200), **STRAIGHT, **GPU)
+    expected, found = weighed(states_of(task)), ds.load(str(tmp_path), task=task).state_dict()
+    torch.testing.assert_close({name: found[name].cpu() for name in expected}, expected)

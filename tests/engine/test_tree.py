@@ -1,0 +1,139 @@
+"""The fixed tree's exchange, on real processes, against a plain recursive sum."""
+
+import multiprocessing
+import os
+import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from distsess.engine import tree
+from distsess.engine.group import Group
+from distsess.engine.transport import LostPeerError, use_interface_of
+from tests.support.traffic import bytes_sent
+
+pytestmark = pytest.mark.slow
+
+TIMEOUT = 30
+KINDS = {
+    "float32": [torch.float32] * 3,
+    "mixed": [torch.bfloat16, torch.float16, torch.float32, torch.float64],
+    "complex": [torch.float32, torch.complex64, torch.complex64],
+}
+
+
+def on_ranks(size, work, meeting, *arguments):
+    """What `work(group, *arguments)` returned on each rank that lived."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["distsess.launch.processes", "torch._dynamo"])
+    ours, theirs = context.Pipe()
+    for rank in range(size):
+        call = (theirs, str(meeting), rank, size, work, *arguments)
+        context.Process(target=member, args=call, daemon=True).start()
+    theirs.close()
+    answers = []
+    with suppress(EOFError):
+        while True:
+            answers.append(ours.recv())
+    return answers
+
+
+def member(answers, meeting, rank, size, work, *arguments):
+    torch.set_num_threads(1)
+    use_interface_of("127.0.0.1")
+    group = Group()
+    group.join(dist.FileStore(meeting, size), rank, size, False, timedelta(seconds=TIMEOUT))
+    answers.send(work(group, *arguments))
+    os._exit(0)
+
+
+def leaf(index, kinds, length):
+    """Of many magnitudes, so that the order shows, and with every special value."""
+    draws = torch.Generator().manual_seed(index)
+    pieces = []
+    for place, kind in enumerate(kinds):
+        wide = torch.complex128 if kind.is_complex else torch.float64
+        piece = torch.randn(length + place, dtype=wide, generator=draws) * 3.0 ** (index % 5)
+        numbers = torch.view_as_real(piece).view(-1) if kind.is_complex else piece
+        numbers[::7] = -0.0
+        if length > 20:
+            numbers[1 + index], numbers[-1 - index % 3] = torch.nan, torch.inf
+        pieces.append(piece.to(kind))
+    if index % 4 == 3:
+        pieces[0].zero_()  # as an unused parameter's is, which turns -0.0 into 0.0
+    return pieces
+
+
+def plain_sum(leaves):
+    if len(leaves) == 1:
+        return leaves[0]
+    half = 1 << (len(leaves) - 1).bit_length() - 1
+    return plain_sum(leaves[:half]) + plain_sum(leaves[half:])
+
+
+def exchange(group, leaves, kinds, length):
+    held = [index for index in range(leaves) if index * group.size // leaves == group.rank]
+    mine, table = tree.Tree(), torch.zeros(leaves, 2, dtype=torch.float64)
+    for index in held or [0]:
+        mine.push_leaf(index, leaf(index, kinds, length))
+    table[held] = torch.tensor(held, dtype=torch.float64)[:, None] + 1
+    return tree.add_over_ranks(group, mine, leaves, table), table
+
+
+def is_exact(group, leaves, kind, length):
+    total, table = exchange(group, leaves, KINDS[kind], length)
+    expected = plain_sum([torch.cat(leaf(index, KINDS[kind], length)) for index in range(leaves)])
+    same_bits = torch.equal(total.view(torch.uint8), expected.view(torch.uint8))
+    return same_bits and table.tolist() == [[index + 1] * 2 for index in range(leaves)]
+
+
+def faults_and_traffic(everyone):
+    before = bytes_sent()
+    total, _ = exchange(everyone, 8, KINDS["float32"], 100_000)
+    traffic = (bytes_sent() - before) / total.nbytes
+    faults = []
+    for ranks in ([0], [1, 2], [3, 4, 5, 6, 7], [0, 1, 2]):
+        peers = dist.new_group(ranks)
+        if everyone.rank not in ranks:
+            continue
+        # Fewer numbers than ranks, several rounds, and rounds of parcels that need a seal.
+        cases = [(*case, 1, 2**22) for case in product((1, 4), KINDS)]
+        cases += [(*case, 300, 2**10) for case in product((1, 2, 3, 7, 8, 13), KINDS)]
+        for *case, tree._SLICE_BYTES in [*cases, (4, "float32", 70_000, 2**17)]:
+            faults += [] if is_exact(Group(peers), *case) else [(len(ranks), *case)]
+    everyone.add_up(torch.zeros(1))
+    return faults, traffic
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counts of bytes")
+def test_any_deal_gives_the_trees_bits_for_an_all_reduces_traffic(tmp_path):
+    faults, traffic = zip(*on_ranks(8, faults_and_traffic, tmp_path / "meeting"), strict=True)
+    assert faults == ([],) * 8
+    assert traffic == pytest.approx([2 * 7 / 8] * 8, abs=0.02)
+
+
+def seconds_to_notice(group, dying):
+    """Rank 0 sends more than a socket holds, and one of the two dies as it flows."""
+    post, parcel = group.post(), torch.full((2**24,), 1.0 - group.rank)
+    wait = post.start([], [(0, parcel)]) if group.rank == 1 else None
+    group.add_up(torch.zeros(1))
+    wait = wait or post.start([(1, parcel)], [])
+    while group.rank == dying:
+        if parcel[0]:
+            os._exit(0)
+    began = time.monotonic()
+    with pytest.raises(LostPeerError):
+        wait()
+        post.finish()
+    return time.monotonic() - began
+
+
+@pytest.mark.parametrize("dying", [0, 1])
+def test_a_death_in_mid_transfer_is_noticed_long_before_the_timeout(tmp_path, dying):
+    (seconds,) = on_ranks(2, seconds_to_notice, tmp_path / "meeting", dying)
+    assert seconds < TIMEOUT / 3
