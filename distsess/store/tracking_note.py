@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from distsess.errors import ExplainedError
 from distsess.store.folder import Folder, StorageError
@@ -20,6 +21,9 @@ class TrackingNote:
     """Each start that has sent from this folder. Those of format 1 have no name."""
     place: str | None = None
     """Where the folder lay when the last of them began."""
+    experiment: str | None = None
+    tags: dict[str, Any] = field(default_factory=dict)
+    """These two are as that start had them."""
 
 
 def read_tracking(folder: Folder, run_id: str) -> TrackingNote | None:

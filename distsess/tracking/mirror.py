@@ -1,7 +1,7 @@
-"""Mirrors a run to MLflow without ever making training wait.
+"""Mirrors a run to a tracker without ever making training wait.
 
-A thread hands events to a child process, and only that process imports MLflow. So MLflow never
-holds the trainer's interpreter lock, its settings and output stay apart from the user's own MLflow
+A thread hands events to a child process, and only that process imports the tracker's library. So it
+never holds the trainer's interpreter lock, its settings and output stay apart from the user's own
 calls, and a hung request can be ended.
 """
 
@@ -9,23 +9,22 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from distsess.control.account import Account
 from distsess.control.events import Committed, Event, Finished, without_rows
 from distsess.redaction import redact
+from distsess.tracking.destinations import Destination
 from distsess.tracking.sidecar import Attachment, CallError, Sidecar
 
 log = logging.getLogger("distsess")
 
 LONGEST_WAIT = 9.0
-"""Seconds that MLflow may delay an exit, in all."""
+"""Seconds that trackers may delay an exit, in all."""
 BRIEF_WAIT = 3.0
 """For a run that did not finish: an interrupted one must be gone within 10 s of the signal."""
-SECONDS_BETWEEN_SENDS = 2.0
 SECONDS_BETWEEN_ACCOUNTS = 60.0
 LONGEST_PAUSE = 30.0
 LAST_PAUSE = 0.3
@@ -45,28 +44,22 @@ _SETTINGS = {
 class Mirror:
     """A callback for rank 0.
 
-    `senders` names the starts that have sent from this run folder, with this one last. `history`
-    is what the run has already committed. `remember(mlflow_run_id, complete)` is told when the
-    MLflow run is known, and again when all is sent. `attach(folder)` writes a finished run's
-    further artifacts. The first is called on a background thread, the second in a fork.
-    `account()` reads the run's account of time, on that thread too: after a commit, and at the end.
+    `history` is what the run has already committed. `remember(name, complete)` is told when the
+    run's name at the destination is known, and again when all is sent. `attach(folder)` writes a
+    finished run's further artifacts. The first is called on a background thread, the second in a
+    fork. `account()` reads the run's account of time, on that thread too: after a commit, and at
+    the end.
     """
 
     def __init__(
         self,
-        uri: str,
-        run_id: str,
-        senders: Sequence[str],
-        config: Mapping[str, Any],
+        destination: Destination,
         history: Sequence[Event],
-        remember: Callable[[str, bool], None],
+        remember: Callable[[str, bool], None] = lambda name, complete: None,
         attach: Callable[[Path], None] | None = None,
-        attributes: Mapping[str, Any] | None = None,
         account: Callable[[], Account | None] = lambda: None,
     ) -> None:
-        self._uri = uri
-        began = time.time() - (history[-1].spent.seconds if history else 0.0)
-        self._arguments = (uri, run_id, list(senders), dict(config), began, dict(attributes or {}))
+        self._destination = destination
         self._events = list(history)
         self._remember = remember
         self._attach = attach
@@ -80,11 +73,11 @@ class Mirror:
         self._wait = 0.0  # with no last event, another attempt follows and sends the rest
         self._abandoned = False
         self._lacking: str | None = "part of this run; the next `train` sends it"
-        self._thread = threading.Thread(target=self._work, name="distsess-mlflow", daemon=True)
-        if find_spec("mlflow"):
+        self._thread = threading.Thread(target=self._work, name="distsess-mirror", daemon=True)
+        if find_spec(destination.name.lower()):
             self._thread.start()
         else:
-            log.warning("MLflow is not installed, so this run is not tracked")
+            log.warning("%s is not installed, so this run is not tracked in it", destination.name)
 
     def __call__(self, event: Event) -> None:
         self._has_committed |= isinstance(event, Committed)
@@ -98,16 +91,18 @@ class Mirror:
                 self._attachment = Attachment(self._attach)
             self._ending.set()
 
-    def close(self, timeout: float | None = None, *, patient: bool = False) -> bool:
-        """Waits at most `timeout` seconds, and says whether everything was sent.
+    def close(
+        self, timeout: float | None = None, *, patient: bool = False, waited: float = 0.0
+    ) -> bool:
+        """Waits at most `timeout` seconds less those `waited`, and says whether all was sent.
 
-        By default, how the run ended decides the limit. If `patient`, it is only on MLflow's first
+        By default, how the run ended decides the limit. If `patient`, it is only on the first
         answer: a slow server or a large model would otherwise be cut off at one place each time.
         """
         self._ending.set()
         if not self._thread.ident:
             return False
-        timeout = self._wait if timeout is None else timeout
+        timeout = max(0.0, (self._wait if timeout is None else timeout) - waited)
         reserve = min(SECONDS_TO_LET_GO, timeout / 2)
         self._thread.join(timeout - reserve)
         if patient and self._remembered:
@@ -122,7 +117,8 @@ class Mirror:
         return not self._lacking
 
     def _work(self) -> None:
-        pause, tries_left = SECONDS_BETWEEN_SENDS, LAST_TRIES
+        pause = usual = self._destination.seconds_between_sends
+        tries_left = LAST_TRIES
         try:
             while tries_left and not self._abandoned:
                 last = self._ending.is_set()
@@ -134,7 +130,7 @@ class Mirror:
                     tries_left -= 1
                     time.sleep(LAST_PAUSE)
                 else:
-                    pause = SECONDS_BETWEEN_SENDS if sent else min(2 * pause, LONGEST_PAUSE)
+                    pause = usual if sent else min(2 * pause, LONGEST_PAUSE)
                     self._ending.wait(pause)
         finally:
             self._drop_sidecar()
@@ -157,8 +153,8 @@ class Mirror:
         self._handed += len(fresh)
         if not self._handed:
             return
-        mlflow_run_id = sidecar.call("open")
-        self._note(mlflow_run_id, False)
+        name = sidecar.call("open")
+        self._note(name, False)
         if last or (self._has_committed and time.monotonic() > self._next_account):
             self._has_committed = False
             self._next_account = time.monotonic() + SECONDS_BETWEEN_ACCOUNTS
@@ -171,15 +167,14 @@ class Mirror:
             sidecar.call("upload_report", end.result)
             if self._attachment:
                 self._send_attachment(sidecar, self._attachment)
-            self._note(mlflow_run_id, True)
+            self._note(name, True)
 
     def _start_sidecar(self) -> Sidecar:
-        self._sidecar = sidecar = Sidecar(
-            "distsess.tracking.mlflow_run:MlflowRun", _DEFAULTS | dict(os.environ) | _SETTINGS
-        )
+        environment = _DEFAULTS | dict(os.environ) | _SETTINGS
+        self._sidecar = sidecar = Sidecar(self._destination.tracker, environment)
         self._handed = 0
         try:
-            sidecar.call("__init__", *self._arguments)
+            sidecar.call("__init__", *self._destination.arguments)
         except CallError as error:
             raise RuntimeError(error) from None  # there is no object to call again
         return sidecar
@@ -195,12 +190,22 @@ class Mirror:
         elif not self._abandoned:
             self._warn("attach", f"gets no model: {failure}")
 
-    def _note(self, mlflow_run_id: str, complete: bool) -> None:
-        if self._remembered != (mlflow_run_id, complete) and not self._abandoned:
-            self._remember(mlflow_run_id, complete)
-            self._remembered = (mlflow_run_id, complete)
+    def _note(self, name: str, complete: bool) -> None:
+        if self._remembered != (name, complete) and not self._abandoned:
+            self._remember(name, complete)
+            self._remembered = (name, complete)
 
     def _warn(self, kind: str, problem: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            log.warning("%s", redact(f"MLflow at {self._uri} {problem}"))
+            where = f"{self._destination.name} at {self._destination.place}"
+            log.warning("%s", redact(f"{where} {problem}"))
+
+
+def close_all(
+    mirrors: Sequence[Mirror], timeout: float | None = None, *, patient: bool = False
+) -> None:
+    """Within one limit. Each goes on sending while an earlier one is waited for."""
+    began = time.monotonic()
+    for mirror in mirrors:
+        mirror.close(timeout, patient=patient, waited=time.monotonic() - began)

@@ -3,12 +3,12 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 import yaml
 from mlflow import MlflowClient
@@ -16,68 +16,63 @@ from mlflow.entities import Experiment, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.mlflow_tags import MLFLOW_RUN_NAME
+from mlflow.utils.uri import is_databricks_uri
 
-from distsess import __version__
-from distsess.config.text import flattened, merged
 from distsess.control.account import Account
-from distsess.control.events import Event, Finished, Logged, Started
+from distsess.control.events import Event, Finished, Logged
 from distsess.control.result import Result
 from distsess.errors import RunError
 from distsess.redaction import redact
+from distsess.tracking.destinations import Subject
+from distsess.tracking.mlflow_labels import (
+    Tags,
+    origin_tags,
+    parameters_of,
+    shortened,
+    tags_of,
+    users_tags,
+)
 from distsess.tracking.mlflow_logs import LogSender
 from distsess.tracking.mlflow_model import complete_model, history_entry
-from distsess.tracking.names import MODEL_DRAFT, Keys, run_name
-from distsess.tracking.series import Point, Series, time_points
+from distsess.tracking.names import MODEL_DRAFT, run_name
+from distsess.tracking.series import Point
+from distsess.tracking.system_metrics import SYSTEM, Sample, Sampler
+from distsess.tracking.tracker import LastSteps, Tracker
 
 ID_TAG = "distsess.run_id"
 SENDER_TAG = "distsess.sender"
 """The start that sent last. Copies of a run folder share an id, and this tells them apart."""
 STATUS = {"running": "RUNNING", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the GenAI view
-_LONGEST_VALUE = 500  # config.yaml has the whole value
+_IN_NO_HISTORY = ("test/", "time/", SYSTEM, "epoch/")  # format 1 sent more under the last
 _PARALLEL_UPLOADS = 16
 
 
-class MlflowRun:
+class MlflowRun(Tracker):
     """Holds no record of what it sent: after a start or a failure it asks the server."""
 
-    def __init__(
-        self,
-        uri: str,
-        run_id: str,
-        senders: list[str],
-        config: Mapping[str, Any],
-        began: float,
-        attributes: Mapping[str, Any],
-    ) -> None:
-        self._uri, self._run_id, self._config, self._began = uri, run_id, config, began
-        self._senders = senders
-        # Not in config.yaml, which they would make invalid.
-        self._parameters = _parameters(
-            merged(config, {"task": attributes}) if attributes else config
-        )
-        self._name = run_name(config["run_dir"])
-        self._events: list[Event] = []
-        self._series = Series()
-        self._points: list[Point] = []
-        self._logs: list[Logged] = []
-        self._tags = {SENDER_TAG: senders[-1]}
+    def __init__(self, uri: str, senders: list[str], subject: Subject) -> None:
+        super().__init__()
+        self._uri, self._senders, self._subject = uri, senders, subject
+        self._parameters, self._name = parameters_of(subject), run_name(subject.config["run_dir"])
+        self._tags = origin_tags(subject)
         self._status = "RUNNING"
         self._remote: _Remote | None = None
-        self._account: Account | None = None
+        self._sampler = Sampler()
+        if subject.trains_here:
+            self._sampler.start()
 
     def add(self, events: Sequence[Event]) -> None:
+        super().add(events)
         for event in events:
-            self._events.append(event)
-            self._points += self._series.points(event)
-            self._tags |= _tags_of(event)
-            if isinstance(event, Logged) and event.kind != "number":
-                self._logs.append(event)
+            self._tags |= tags_of(event)
             if isinstance(event, Finished):
                 self._status = STATUS[event.result.state]
+                self._sampler.stop()
 
     def take_account(self, account: Account) -> None:
-        self._account = account
+        super().take_account(account)
         self._tags["time.goodput"] = f"{account.time().goodput:.4f}"
         self._tags["time.incidents"] = str(len(account.incidents))
 
@@ -93,23 +88,20 @@ class MlflowRun:
     def send(self) -> None:
         """Parameters, metrics and the status, and then what takes longer."""
         with self._connected() as remote:
-            remote.log(self._parameters, self._tags, self._points, self._totals())
+            remote.log(self._parameters, self._all_tags(), self._points, self._totals())
             remote.set_status(self._status, self._events[-1].spent.seconds)
+            remote.log_samples(self._sampler.take())
             remote.log_artifacts(self._logs)
 
-    def _totals(self) -> list[Point]:
-        """At the end of a `train`. A name that a callback has logged stays the callback's."""
-        end = self._events[-1]
-        if not (self._account and isinstance(end, Finished)):
-            return []
-        taken = {point.key for point in self._points}
-        return [point for point in time_points(self._account, end) if point.key not in taken]
+    def _all_tags(self) -> Tags:
+        identity = {ID_TAG: self._subject.run_id, SENDER_TAG: self._senders[-1]}
+        return self._tags | users_tags(self._subject) | identity
 
     def upload_report(self, result: Result) -> None:
         """The whole configuration, the picture and the incidents."""
         from distsess.tracking.picture import draw  # a second that metrics should not wait for
 
-        text = yaml.safe_dump(dict(self._config), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(dict(self._subject.config), sort_keys=False, allow_unicode=True)
         with tempfile.TemporaryDirectory(prefix="distsess-") as folder:
             Path(folder, "config.yaml").write_text(text, encoding="utf-8")
             if self._account:
@@ -145,7 +137,9 @@ class MlflowRun:
         return _Remote(client, self._run_in(client, self._experiment_id(client, artifact_root)))
 
     def _experiment_id(self, client: MlflowClient, artifact_root: str | None) -> str:
-        name = self._config["tracking"]["experiment"]
+        name = self._subject.config["tracking"]["experiment"]
+        if is_databricks_uri(self._uri) and not name.startswith("/"):
+            name = f"/Shared/{name}"  # there it is a path in the workspace
         found: Experiment | None = client.get_experiment_by_name(name)
         if found is None:
             try:
@@ -154,18 +148,21 @@ class MlflowRun:
                 if (found := client.get_experiment_by_name(name)) is None:
                     raise
         if found.lifecycle_stage == "deleted":
-            raise RunError(f"the experiment {name!r} is deleted; restore it or name another")
+            raise RunError(
+                f"the experiment {name!r} is deleted; restore it or name another in "
+                "tracking.experiment"
+            )
         return str(found.experiment_id)
 
     def _run_in(self, client: MlflowClient, experiment_id: str) -> Run:
         found = client.search_runs(
-            [experiment_id], f"tags.`{ID_TAG}` = '{self._run_id}'", ViewType.ALL
+            [experiment_id], f"tags.`{ID_TAG}` = '{self._subject.run_id}'", ViewType.ALL
         )
         runs = list(filter(self._sent_last, found)) or list(filter(self._is_ours, found))
         if not runs:
-            tags = {ID_TAG: self._run_id, "mlflow.source.name": f"distsess {__version__}"}
-            tags[SENDER_TAG] = self._senders[-1]
-            return client.create_run(experiment_id, int(1000 * self._began), tags, self._name)
+            tags = {key: value for key, value in self._all_tags().items() if value is not None}
+            name = tags.pop(MLFLOW_RUN_NAME, None) or self._name
+            return client.create_run(experiment_id, int(1000 * self._subject.began), tags, name)
         live = [run for run in runs if run.info.lifecycle_stage != "deleted"]
         if not live:
             raise RunError(f"its run {runs[0].info.run_id} is deleted; restore it to track again")
@@ -186,7 +183,7 @@ class MlflowRun:
         return all(
             (last.key, last.step, _comparable(last.value)) in ours
             for last in run.data.to_proto().metrics
-            if not last.key.startswith(("test/", "time/"))  # no history holds these
+            if not last.key.startswith(_IN_NO_HISTORY)
         )
 
 
@@ -201,8 +198,9 @@ class _Remote:
         self._logs_sent = 0
         self.seen = 0
         """How many of the run's points it has been offered."""
-        # Each metric is sent in order of step, so its last step tells all that has arrived.
-        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        self._last_steps = LastSteps((last.key, last.step) for last in run.data.to_proto().metrics)
+        sampled = (step for key, step in self._last_steps.items() if key.startswith(SYSTEM))
+        self._sample_steps = count(max(sampled, default=-1) + 1)
 
     @cached_property
     def _store(self) -> ArtifactRepository:
@@ -216,7 +214,7 @@ class _Remote:
         return self._client.get_run(self.id)
 
     def log(
-        self, params: dict[str, str], tags: dict[str, str], points: list[Point], totals: list[Point]
+        self, params: dict[str, str], tags: Tags, points: list[Point], totals: list[Point]
     ) -> None:
         new_params = {key: value for key, value in params.items() if key not in self._params}
         # A parameter can never be changed, so a tag holds its present value.
@@ -225,12 +223,12 @@ class _Remote:
             for key, value in params.items()
             if self._params.get(key, value) != value or f"changed.{key}" in self._tags
         }
-        new_tags = {key: value for key, value in tags.items() if self._tags.get(key) != value}
-        metrics = []
-        for key, step, value, seconds in [*points[self.seen :], *totals]:
-            if step > self._last_steps.get(key, -1):
-                self._last_steps[key] = step
-                metrics.append(Metric(key, value, self._time_after(seconds), step))
+        changes = {key: value for key, value in tags.items() if self._tags.get(key) != value}
+        new_tags = {key: value for key, value in changes.items() if value is not None}
+        metrics = [
+            Metric(key, value, self._time_after(seconds), step)
+            for key, step, value, seconds in self._last_steps.admitted(points[self.seen :] + totals)
+        ]
         self._client.log_batch(
             self.id,
             metrics,
@@ -240,6 +238,18 @@ class _Remote:
         self.seen = len(points)
         self._params |= new_params
         self._tags |= new_tags
+        for key in changes.keys() - new_tags.keys():
+            self._client.delete_tag(self.id, key)
+            del self._tags[key]
+
+    def log_samples(self, samples: list[Sample]) -> None:
+        """Numbered as MLflow's own monitor does it, and at the time that they were taken."""
+        metrics = [
+            Metric(key, value, at, step)
+            for (at, values), step in zip(samples, self._sample_steps, strict=False)
+            for key, value in values.items()
+        ]
+        self._client.log_batch(self.id, metrics)
 
     def log_artifacts(self, logs: list[Logged]) -> None:
         for event in logs[self._logs_sent :]:
@@ -271,31 +281,9 @@ class _Remote:
         return int(self._info.start_time + 1000 * seconds)
 
 
-def _tags_of(event: Event) -> dict[str, str]:
-    facts: dict[str, object] = {}
-    if isinstance(event, Started):
-        facts = {"workers": event.workers, "restarts": event.restarts, "device": event.device}
-        facts |= {"parameters": event.parameters, "outcome": "running"}
-    if isinstance(event, Finished):
-        facts = {"outcome": ": ".join(filter(None, [event.result.state, event.result.reason]))}
-    return {name: _shortened(redact(str(value))) for name, value in facts.items()}
-
-
-def _parameters(config: Mapping[str, Any]) -> dict[str, str]:
-    keys = Keys()
-    return {
-        keys[name]: _shortened(value if isinstance(value, str) else json.dumps(value))
-        for name, value in flattened(config).items()
-    }
-
-
 def _comparable(value: float) -> float | None:
     """MLflow stores an infinity as the largest number, and NaN equals nothing."""
     return value if abs(value) < 1e308 else None
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
 
 
 def _in_short(error: BaseException) -> str:
@@ -305,4 +293,4 @@ def _in_short(error: BaseException) -> str:
         chain.append(cause)
     if any(isinstance(cause, OSError) for cause in chain):
         error = chain[-1]
-    return _shortened(re.sub(r"\s+", " ", redact(str(error))).strip())
+    return shortened(re.sub(r"\s+", " ", redact(str(error))).strip())

@@ -1,4 +1,4 @@
-"""Events as MLflow metrics. The part of a name before the slash is its section in MLflow's UI."""
+"""Events as trackers' metrics. The part of a name before the slash is its section on a page."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -35,6 +35,7 @@ class Series:
         self._workers: dict[str, float] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._skipped = 0
+        self._reentered_epoch: int | None = None
 
     def points(self, event: Event) -> list[Point]:
         return [
@@ -58,11 +59,13 @@ class Series:
             case Validated():
                 yield from _window(event)
             case RolledBack():
+                self._reentered_epoch = event.epoch
                 yield now, {"window/rolled_back_to_step": event.to_spent_updates}
             case Skipped():
                 self._skipped += 1
                 yield now, {"optimizer/skipped_updates": self._skipped}
-            case EpochEnded():
+            # The metrics of an epoch that a roll-back re-entered may be of a single update.
+            case EpochEnded() if event.epoch != self._reentered_epoch:
                 yield now, _under("epoch", event.metrics)
             case Logged(kind="number"):
                 yield now, {event.name: event.value}

@@ -8,6 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities import ViewType
 from PIL import Image
 
+from distsess.tracking.destinations import Subject, to_mlflow
 from distsess.tracking.mirror import Mirror
 from tests.support.waiting import wait_until
 from tests.tracking import story
@@ -26,7 +27,8 @@ class Mirrored:
 
         self.senders.append(uuid.uuid4().hex)
         config = config or story.config()
-        mirror = Mirror(self.uri, self.id, self.senders, config, history, remember, attach)
+        subject = Subject(self.id, config, story.BEGAN)
+        mirror = Mirror(to_mlflow(self.uri, self.senders, subject), history, remember, attach)
         for event in events:
             mirror(event)
         return mirror

@@ -4,6 +4,7 @@ from distsess import Config
 from distsess.control.events import EpochEnded, Finished, RolledBack, Started, Trained, Validated
 from distsess.control.result import Candidate, Result, Rollback, Spent
 
+BEGAN = 1_700_000_000.0
 SECONDS = {"data": 0.1, "step": 0.4, "validation": 0.3, "saving": 0.2}
 
 
@@ -49,8 +50,9 @@ STORY = [
     trained(30),
     validated(30, 8.0, best=7.0),
     RolledBack(*at(30, 0.25), "plateau", 19),
+    EpochEnded(*at(31, 0.25), {"loss": 99.0}),
     trained(40, 0.25),
-    EpochEnded(*at(40, 0.25), {"loss": 3.0}),
+    EpochEnded(2, *at(40, 0.25)[1:], {"loss": 3.0}),
     validated(40, 6.0, best=6.0, rate=0.25),
 ]
 LOSSES = [(step, 100 / step) for step in (10, 20, 30, 40)]

@@ -15,7 +15,7 @@ def read(events):
 def test_there_is_a_row_for_each_event():
     header, *rows = read(STORY)
     rows = [dict(zip(header, row, strict=True)) for row in rows]
-    assert [row["event"] for row in rows[6:10]] == ["validation", "rollback", "train", "epoch"]
+    assert [row["event"] for row in rows[6:10]] == ["validation", "rollback", "epoch", "train"]
     assert [row["train/loss"] for row in rows[:4]] == ["", "10.0", "", "5.0"]
     assert [float(rows[6][key]) for key in ("reading_1", "value", "best")] == [9, 8, 7]
     assert (rows[7]["spent_updates"], rows[7]["back_to"]) == ("30", "19")

@@ -66,12 +66,16 @@ def test_a_kill_while_the_database_is_made_harms_no_sibling(tmp_path, capfd, cap
 def test_a_resume_replays_steps_and_changes_parameters(mirrored):
     task = {"name": "t", "odd key[0]": "é" * 9000}
     odd = {"acc@1": 1.0, "a[0]": float("nan"), "a{0}": float("inf"), "../x": 4.0, "y" * 300: 5.0}
-    before = story.config(task=task, stop={"max_updates": 30})
+    tags = {"stage": "trial", "gone": 1, "kept": True, "who@home": "' OR 1 -- <b>é", "device": "x"}
+    tags |= {"api_key": "hunter2", "mlflow": {"note": {"content": "n" * 4000}, "runName": ""}}
+    before = story.config(task=task, stop={"max_updates": 30}, tracking={"tags": tags})
     events = [started(), trained(10, **odd), trained(20), finished("interrupted", 20)]
     assert mirrored.start(events, config=before).close(PATIENCE)
     assert mirrored.run.info.status == "KILLED"
+    assert mirrored.run.data.tags["device"] == "x"
 
-    after = story.config(task=task, stop={"max_updates": 40})
+    tags = {"stage": "final", "gone": None, "never": None, "mlflow.runName": "renamed"}
+    after = story.config(task=task, stop={"max_updates": 40}, tracking={"tags": tags})
     replay = [started(10, restarts=1, workers=3), trained(20, loss=-1.0), trained(30)]
     mirror = mirrored.start(replay, history=events[:2], config=after)
     wait_until(lambda: mirrored.run.info.status == "RUNNING")
@@ -88,6 +92,10 @@ def test_a_resume_replays_steps_and_changes_parameters(mirrored):
     changed = {key: value for key, value in run.data.tags.items() if key.startswith("changed.")}
     assert changed == {"changed.stop.max_updates": "40"}
     assert run.data.params["task.odd key_0_"].startswith("ééé")
+    tags = {"stage": "final", "kept": "true", "who_at_home": "' OR 1 -- <b>é", "api_key": "***"}
+    tags |= {"gone": None, "mlflow.note.content": "n" * 4000}
+    assert {name: run.data.tags.get(name) for name in tags} == tags
+    assert (run.info.run_name, run.info.start_time) == ("renamed", 1000 * story.BEGAN)
 
 
 def test_many_tables_and_a_half_sent_image_arrive_once(mirrored, folder, tmp_path):
@@ -162,11 +170,12 @@ def test_a_deleted_experiment_or_a_bad_uri_only_warns(mirrored, caplog):
 def test_without_mlflow_it_warns_once(mirrored, caplog, monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
     assert not mirrored.start([*STORY, finished()]).close(10)
-    assert caplog.messages == ["MLflow is not installed, so this run is not tracked"]
+    assert caplog.messages == ["MLflow is not installed, so this run is not tracked in it"]
 
 
 ENDLESS_ATTACHMENT = """
 import sys, time, torch
+from distsess.tracking.destinations import Subject, to_mlflow
 from distsess.tracking.mirror import Mirror
 from tests.tracking.story import *
 
@@ -174,7 +183,7 @@ def attach(folder):
     while True:
         torch.ones(99, 99) @ torch.ones(99, 99)
 
-mirror = Mirror(sys.argv[1], "id", ["me"], config(), STORY, print, attach)
+mirror = Mirror(to_mlflow(sys.argv[1], ["me"], Subject("id", config(), 0)), STORY, print, attach)
 mirror(finished())
 began = time.monotonic()
 assert not mirror.close(1) and time.monotonic() - began < 5

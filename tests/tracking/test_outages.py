@@ -6,7 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
+from mlflow import MlflowClient
 
+from distsess.tracking.destinations import Subject
+from distsess.tracking.mlflow_run import MlflowRun
 from tests.support.mlflow_server import Relay
 from tests.support.waiting import wait_until
 from tests.tracking import story
@@ -52,6 +55,19 @@ def test_trouble_at_any_time_delays_nothing_and_loses_nothing(server_port):
         first, *others = pool.map(suffer, *zip(*cases, strict=True))
     assert first["train/loss"] == story.LOSSES
     assert others == [first] * 8
+
+
+def test_databricks_gets_an_absolute_path_for_its_experiment(relay, monkeypatch):
+    """Its client talks to a plain server here, which would also take the bare name."""
+    monkeypatch.setenv("DATABRICKS_HOST", relay.uri)
+    monkeypatch.setenv("DATABRICKS_TOKEN", "of-this-test")
+    monkeypatch.setenv("MLFLOW_ENABLE_DB_SDK", "false")
+    client = MlflowClient(relay.uri)
+    for given, used in [("distsess", "/Shared/distsess"), ("/Users/me/own", "/Users/me/own")]:
+        subject = Subject("id", story.config(tracking={"experiment": given}), story.BEGAN)
+        run = client.get_run(MlflowRun("databricks", ["me"], subject).open())
+        assert client.get_experiment(run.info.experiment_id).name == used
+    assert b"Bearer of-this-test" in relay.requests
 
 
 def test_a_server_that_comes_back_catches_up_and_sees_no_secret(

@@ -22,6 +22,7 @@ def test_each_value_stands_at_the_step_it_describes():
     assert found["speed/samples_per_second"][0] == (10, 160)
     assert found["time_share/saving"][-1] == (40, pytest.approx(0.2))
     assert found["optimizer/learning_rate"][-2:] == [(30, 0.5), (40, 0.25)]
+    assert found["epoch/loss"] == [(40, 3)]  # not the one update that was left after the roll-back
     assert found["test/loss"] == [(40, 6.5)]
 
 

@@ -1,12 +1,15 @@
 """Real training against a real server."""
 
+import getpass
 import json
 import os
 import shutil
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -17,6 +20,7 @@ import distsess as ds
 from distsess.store.record import read_run
 from tests.support.outside import ROOT
 from tests.support.waiting import alive, wait_until
+from tests.tracking.board import shown_in
 from tests.tracking.line import LOGGED_AT, Line
 from tests.tracking.mirrored import logs_of, series_of
 
@@ -62,6 +66,7 @@ def check_mirrored(client, folder, config, unbroken):
     assert [value for _, value in series["window/reading"]] == readings
     rollbacks = [each.spent_updates for each in unbroken.result.rollbacks]
     assert [step for step, _ in series["window/rolled_back_to_step"]] == rollbacks != []
+    assert all(b - a >= 16 for (a, _), (b, _) in pairwise(series["epoch/loss"]))  # whole epochs
     assert series["test/loss"] == [(100, unbroken.result.test["loss"])]
     assert series["my/number"] == [(step, step / 2) for step in LOGGED_AT]
     files, images = logs_of(client, run, folder / "artifacts")
@@ -73,6 +78,18 @@ def check_mirrored(client, folder, config, unbroken):
     return run
 
 
+def check_same(board, series):
+    """Timings are those of the first start that sent them, which may differ between the two."""
+    series = {key: points for key, points in series.items() if not key.startswith("system/")}
+    assert board.numbers.keys() == series.keys()
+    for key, points in series.items():
+        assert [step for step, _ in board.numbers[key]] == [step for step, _ in points], key
+        if not key.startswith(("speed/", "time", "workers/restarts")):
+            assert board.numbers[key] == [(step, np.float32(value)) for step, value in points]
+    assert board.texts["my/text"] == [(step, f"<p>größe {step}</p>") for step in LOGGED_AT]
+    assert board.images["my/image"] == [(step, [[[step] * 3] * 5] * 2) for step in LOGGED_AT]
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken") / "run"
@@ -82,7 +99,9 @@ def unbroken(tmp_path_factory):
 
 def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
     uri = f"http://127.0.0.1:{server_port}"
-    client, config = MlflowClient(uri), settings(tmp_path / "run", uri=uri)
+    client, began = MlflowClient(uri), time.time()
+    config = settings(tmp_path / "run", uri=uri, tensorboard=str(tmp_path / "board"))
+    del config["tracking"]["experiment"]
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
 
     def last_step():
@@ -95,19 +114,47 @@ def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
         paths = [file.path for file in client.list_artifacts(run.info.run_id, "images")]
         return max((int(path.split("+")[2]) for path in paths), default=0)
 
-    for step in (6, 28, 60):  # each is past the last commit, and the first commit is at 16
+    def samples():
+        (run,) = runs_of(client, tmp_path)
+        return client.get_metric_history(run.info.run_id, "system/system_memory_usage_megabytes")
+
+    def sampled_since(moment):
+        return any(sample.timestamp / 1000 > moment for sample in samples())
+
+    starts = {  # each is killed past the last commit, and the first commit is at 16
+        6: {"MLFLOW_EXPERIMENT_NAME": tmp_path.name, "LOGNAME": "first", "SLURM_JOB_ID": "4711"},
+        28: {"MLFLOW_EXPERIMENT_NAME": "elsewhere", "DISTSESS_JOB": "run-1a2b3c"},
+        60: {},
+    }
+    monkeypatch.setenv("LOGNAME", "later")
+    monkeypatch.setenv("MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL", "0.5")
+    for (step, variables), job in zip(starts.items(), ["4711", "run-1a2b3c", None], strict=True):
+        variables |= {"HOLD_AT": str(step), "DISTSESS_GIT_COMMIT": f"{str(step) * 40}-dirty"}
         command = [sys.executable, "-m", "distsess", "train", tmp_path / "c.yaml"]
-        with psutil.Popen(command, cwd=ROOT, env=os.environ | {"HOLD_AT": str(step)}) as process:
+        with psutil.Popen(command, cwd=ROOT, env=os.environ | variables) as process:
             try:
                 wait_until(lambda: last_step() == step and last_image() == step - 2)  # noqa: B023
+                wait_until(lambda: sampled_since(process.create_time()))
                 helpers = process.children()
             finally:
                 process.kill()
         assert helpers
         wait_until(lambda: not alive(helpers))  # noqa: B023
-        assert read_run(config["run_dir"]).result.spent.updates < step
+        result, (run,) = read_run(config["run_dir"]).result, runs_of(client, tmp_path)
+        assert result.spent.updates < step
+        assert result.to_dict()["job"] == run.data.tags.get("job") == job
 
+    monkeypatch.setenv("DISTSESS_GIT_COMMIT", "c100")
     run = check_mirrored(client, tmp_path, config, unbroken)
+    origin = {"mlflow.user": "first", "changed.user": "later", "changed.commit": "c100"}
+    origin |= {"mlflow.source.git.commit": "6" * 40, "mlflow.source.git.dirty": "true"}
+    origin |= {"commit": "666666666666-dirty"}
+    assert origin.items() <= run.data.tags.items()
+    assert began < run.info.start_time / 1000 < samples()[0].timestamp / 1000
+    assert [sample.step for sample in samples()] == list(range(len(samples())))
+    assert 0 < samples()[0].value < psutil.virtual_memory().total / 1e6
+    assert not client.get_experiment_by_name("elsewhere")
+    check_same(shown_in(tmp_path / "board"), series_of(client, run))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     result, metrics = read_run(config["run_dir"]).result, run.data.metrics
     assert (metrics["time/incidents"], run.data.tags["time.incidents"]) == (3, "3")
@@ -125,9 +172,28 @@ def test_three_kills_give_one_run(tmp_path, server_port, unbroken, monkeypatch):
     assert torch.from_numpy(model.predict(x.numpy())).equal(ds.load(config["run_dir"], Line())(x))
 
 
+def test_trackers_that_are_added_to_a_finished_run_catch_up(
+    tmp_path, server_port, unbroken, monkeypatch
+):
+    shutil.copytree(unbroken.folder.uri, tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DISTSESS_USER", "only-the-sender")
+    train(settings(tmp_path / "run", enabled=False, tensorboard="board"))
+    board = shown_in(tmp_path / "board")
+
+    client = MlflowClient(uri := f"http://127.0.0.1:{server_port}")
+    config = settings(tmp_path / "run", uri=uri)
+    run = check_mirrored(client, tmp_path, config, unbroken)
+    check_same(board, series := series_of(client, run))
+    assert not any(key.startswith("system/") for key in series)
+    assert run.info.start_time / 1000 == pytest.approx(unbroken.account.zero, abs=2, rel=0)
+    assert run.data.tags["mlflow.user"] == getpass.getuser()
+
+
 def test_a_copy_that_parts_from_its_original_gets_a_run_of_its_own(tmp_path, server_port):
-    def send(name, updates, callbacks=()):
-        config = settings(tmp_path / name, uri=uri) | {"stop": {"max_updates": updates}}
+    def send(name, updates, callbacks=(), tag="early"):
+        config = settings(tmp_path / name, uri=uri, tags={"step": tag})
+        config["stop"] = {"max_updates": updates}
         note = tmp_path / name / "tracking.json"
         wait_until(lambda: train(config, callbacks) and json.loads(note.read_text())["complete"])
         record = read_run(config["run_dir"])
@@ -135,6 +201,7 @@ def test_a_copy_that_parts_from_its_original_gets_a_run_of_its_own(tmp_path, ser
         run = client.get_run(record.result.tracking.run_id)
         losses = [(event.spent.updates, event.metrics["loss"]) for event in trained]
         assert series_of(client, run)["train/loss"] == losses
+        assert run.data.tags["step"] == tag
         return run.info.run_id
 
     def timid(event):
@@ -142,6 +209,7 @@ def test_a_copy_that_parts_from_its_original_gets_a_run_of_its_own(tmp_path, ser
 
     client = MlflowClient(uri := f"http://127.0.0.1:{server_port}")
     original = send("a", 4)
+    assert send("a", 4, tag="after the end") == original
     shutil.copytree(tmp_path / "a", tmp_path / "copy")
     shutil.move(tmp_path / "a", tmp_path / "moved")
     assert send("moved", 8) == original

@@ -1,10 +1,11 @@
-"""How long MLflow may delay an exit."""
+"""How long trackers may delay an exit."""
 
 import threading
 
 import pytest
 
 from distsess.tracking import mirror
+from distsess.tracking.destinations import to_tensorboard
 from tests.tracking import story
 
 
@@ -15,10 +16,20 @@ from tests.tracking import story
 def test_how_the_run_ended_decides_the_wait(states, seconds, monkeypatch):
     hung, waits = threading.Event(), []
     monkeypatch.setattr(mirror.Mirror, "_work", lambda self: hung.wait())
-    mirrored = mirror.Mirror("http://127.0.0.1:9", "id", ["me"], story.config(), [], print)
+    mirrored = mirror.Mirror(to_tensorboard("nowhere", 0.0), [])
     monkeypatch.setattr(mirrored._thread, "join", waits.append)
     for state in states:
         mirrored(story.finished(state))
     assert not mirrored.close()
     hung.set()
     assert waits == [max(0, seconds - mirror.SECONDS_TO_LET_GO)]
+
+
+def test_two_hung_trackers_share_one_wait(monkeypatch):
+    hung = threading.Event()
+    monkeypatch.setattr(mirror.Mirror, "_work", lambda self: hung.wait())
+    first, second = (mirror.Mirror(to_tensorboard("nowhere", 0.0), []) for _ in range(2))
+    monkeypatch.setattr(second._thread, "join", (waits := []).append)
+    mirror.close_all([first, second], 0.4)
+    hung.set()
+    assert waits[0] <= 0.1
