@@ -1,8 +1,9 @@
 # One image for Ray's head and workers and for the MLflow server. From the repository's root:
-#   docker build -f deploy/Dockerfile -t distsess:latest .
+#   make image    or    docker build -f deploy/Dockerfile -t distsess:latest .
 # That takes PyTorch's default build, which brings its own CUDA libraries and also runs without a
 # GPU. For a much smaller CPU image, pass PyTorch's CPU wheel index as --build-arg TORCH_INDEX=URL.
-FROM python:3.11-slim-bookworm AS build
+ARG BASE=python:3.11-slim-bookworm
+FROM $BASE AS build
 ARG TORCH_INDEX=""
 ENV PIP_NO_CACHE_DIR=1 PATH=/opt/venv/bin:$PATH
 WORKDIR /source
@@ -10,9 +11,9 @@ COPY constraints.txt ./
 RUN python -m venv /opt/venv \
     && pip install -c constraints.txt --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY . ./
-RUN pip install -c constraints.txt .
+RUN pip install -c constraints.txt ".[causal-lm]"
 
-FROM python:3.11-slim-bookworm
+FROM $BASE
 # KubeRay's probes may call wget, and `compile: true` needs a C++ compiler.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ wget \

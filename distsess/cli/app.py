@@ -9,8 +9,9 @@ from distsess import __version__
 from distsess.cli.cache import cache
 from distsess.cli.candidate import evaluate, export, predict, sample
 from distsess.cli.demo import demo
-from distsess.cli.deploy import manifest, submit
+from distsess.cli.manifest import manifest
 from distsess.cli.status import report, status
+from distsess.cli.submit import submit
 from distsess.cli.train import stop, train
 from distsess.cli.verify import verify
 from distsess.errors import InputError, RunError, users_traceback

@@ -38,6 +38,7 @@ def _lines(record: "RunRecord") -> list[str]:
     from distsess.control.events import Amended, RolledBack, Skipped, Validated
     from distsess.store.trains import newest_log
     from distsess.tracking.console_lines import conclusion, describe
+    from distsess.tracking.destinations import tensorboard_folder
 
     result, at, validation = (
         record.result,
@@ -64,10 +65,14 @@ def _lines(record: "RunRecord") -> list[str]:
     headline, *rest = conclusion(result)
     lines.append(headline + (f": {_REASONS[result.reason]}" if result.reason in _REASONS else ""))
     lines.append(f"At epoch {at.epoch}, update {at.update}, with lr {result.learning_rate:.3g}")
+    if result.job:
+        lines.append(f"Job: {result.job}")
     if result.tracking:
         lines.append(
             f"MLflow: {result.tracking.uri}, run {result.tracking.run_id or 'not sent yet'}"
         )
+    if root := record.config["tracking"].get("tensorboard"):
+        lines.append(f"TensorBoard: {tensorboard_folder(root, record.run_id, record.folder.place)}")
     if log := newest_log(record.folder):
         lines.append(f"Log: {record.folder.display(log)}")
     return lines + rest + _time_lines(record)

@@ -1,5 +1,6 @@
 """The commands that begin and end training: `train` and `stop`."""
 
+import atexit
 import os
 import signal
 import sys
@@ -19,6 +20,9 @@ from distsess.launch.interrupts import Abandoned, GivenUp
 
 if TYPE_CHECKING:
     from distsess.config.keys import Config
+    from distsess.session import TrainingSession
+
+_LIKE_CTRL_C = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def train(
@@ -49,11 +53,11 @@ def train(
             if dry_run:
                 _print_plan(settings, fresh, amend, as_json)
                 return
-            with _printing_failure(settings.run_dir) if as_json else nullcontext(), results_only():
+            with results_only():
                 from distsess.session import TrainingSession
-
-                session = TrainingSession(settings)
-                session._since = since
+            session = TrainingSession(settings)
+            session._since = since
+            with _printing_failure(session) if as_json else nullcontext(), results_only():
                 result = session.train(fresh=fresh, profile=profile, verbose=verbose, amend=amend)
     except Abandoned as why:
         print("Left without saving. The last commit is whole.", file=sys.stderr)
@@ -61,7 +65,7 @@ def train(
     except KeyboardInterrupt:
         print("Interrupted before training began.", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
-    if as_json:
+    if as_json and not session._follows:
         print_json(result.to_dict())
     if result.state == "interrupted":
         if result.reason == "stopped":  # with no save, so a thread may still be stuck in one
@@ -71,14 +75,19 @@ def train(
 
 @contextmanager
 def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """Until the session takes over both signals there is nothing to save."""
+    """Until the session takes over the signals there is nothing to save."""
     heard: list[float] = []
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with backstop(
-        on_sigterm=lambda: heard.append(time.monotonic()),
-        seconds_left=lambda: heard[0] - time.monotonic() if heard else 0.0,
-    ):
-        yield
+    for number in _LIKE_CTRL_C:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with backstop(
+            on_sigterm=lambda: heard.append(time.monotonic()),
+            seconds_left=lambda: heard[0] - time.monotonic() if heard else 0.0,
+        ):
+            yield
+    finally:  # torchrun signals every rank once the first has left, and that must spoil no status
+        for number in _LIKE_CTRL_C:
+            atexit.register(signal.signal, number, signal.SIG_IGN)
 
 
 def _leave(status: int) -> NoReturn:
@@ -89,7 +98,7 @@ def _leave(status: int) -> NoReturn:
 
 
 @contextmanager
-def _printing_failure(run_dir: str) -> Iterator[None]:
+def _printing_failure(session: "TrainingSession") -> Iterator[None]:
     """An error that came before the run began has no result to print."""
     from distsess.store.record import read_run
 
@@ -97,7 +106,8 @@ def _printing_failure(run_dir: str) -> Iterator[None]:
         yield
     except Exception:
         with suppress(ExplainedError):
-            if (result := read_run(run_dir).result).state == "failed":
+            result = read_run(session.config.run_dir).result
+            if result.state == "failed" and not session._follows:
                 print_json(result.to_dict())
         raise
 
@@ -105,7 +115,11 @@ def _printing_failure(run_dir: str) -> Iterator[None]:
 def _print_plan(config: "Config", fresh: bool, amend: bool, as_json: bool) -> None:
     import yaml
 
+    from distsess.launch.environment.place import find_place
     from distsess.planning.dry_run import try_run
+
+    if (place := find_place(config.cluster)) and place.rank:
+        return
 
     class Readable(yaml.SafeDumper):
         def represent_scalar(self, tag: str, value: str, style: str | None = None) -> Any:

@@ -1,1 +1,1 @@
-"""Turns a configuration into a job for a Ray cluster or Kubernetes. Opens no data and no run."""
+"""Turns a configuration into a job for a Ray cluster or Kubernetes, and sees a RayJob through."""

@@ -14,20 +14,21 @@ from distsess.files import is_remote
 from distsess.redaction import redact_tree
 
 MAX_BYTES = 100_000  # Linux takes 128 KiB in one argument, and KubeRay adds to the command
-_TRAIN = 'exec distsess train /dev/stdin <<<"$0"'
 _PLAIN = re.compile(r"[A-Za-z/_][\w./:-]*|\d+ [a-z]+", re.ASCII)
 
 
-def entrypoint(config: Config) -> str:
-    """Refuses a configuration that would leak a secret or lose its results in a job."""
+def entrypoint(config: Config, program: str = "distsess train /dev/stdin") -> str:
+    """Gives `program` the configuration as its input, unless it would leak a secret or be lost."""
     if config.task is None:
         raise InputError("task: this key is required")
     given = config.given()
-    # The job names its own cluster in RAY_ADDRESS, which an address here would override.
-    given.get("cluster", {}).pop("address", None)
+    # The job must train on its own cluster. An address here would override its RAY_ADDRESS, and it
+    # inherits the variables of any srun or torchrun that started that cluster.
+    given["cluster"] = given.get("cluster", {}) | {"launcher": "none"}
+    given["cluster"].pop("address", None)
     _refuse_secrets(given)
     _refuse_what_would_be_lost(config)
-    command = shlex.join(["bash", "-c", _TRAIN, "\n" + _as_inert_yaml(given)])
+    command = shlex.join(["bash", "-c", f'exec {program} <<<"$0"', "\n" + _as_inert_yaml(given)])
     if len(command) > MAX_BYTES:
         raise InputError(f"the configuration is larger than a job's limit of {MAX_BYTES:,} bytes")
     return command
@@ -53,11 +54,13 @@ def _keys_with_secrets(given: Any, redacted: Any, key: str = "") -> Iterator[str
 
 def _refuse_what_would_be_lost(config: Config) -> None:
     reason = "a job starts in a temporary folder, so a relative path would be lost with it"
-    if not is_remote(config.run_dir) and not PurePosixPath(config.run_dir).is_absolute():
-        raise InputError(
-            f"run_dir: {reason} (got {config.run_dir!r}). Give an s3:// URI or an absolute path "
-            "that every node sees"
-        )
+    folders = {"run_dir": config.run_dir, "tracking.tensorboard": config.tracking.tensorboard}
+    for key, folder in folders.items():
+        if folder and not is_remote(folder) and not PurePosixPath(folder).is_absolute():
+            raise InputError(
+                f"{key}: {reason} (got {folder!r}). Give an s3:// URI or an absolute path "
+                "that every node sees"
+            )
     uri = config.tracking.uri
     if config.tracking.enabled and uri and re.match(r"sqlite:///[^/]", uri):
         raise InputError(f"tracking.uri: {reason} (got {uri!r}). Give an MLflow server's URL")

@@ -1,7 +1,7 @@
 """What `ray start` needs in its environment for a run to recover quickly and stop cleanly."""
 
-DRAIN_SECONDS = 90
-"""From SIGTERM to a node's end: time to notice, finish an update and upload a snapshot."""
+GRACE_SECONDS = 120
+"""From SIGTERM to SIGKILL, where we choose: time to notice, finish an update and upload."""
 
 STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "60"}
 """Ray kills a stopped job after 3 s, which is too soon for a save."""
@@ -13,4 +13,18 @@ HEAD = {
     "RAY_health_check_failure_threshold": "3",
 }
 
-WORKER = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(DRAIN_SECONDS)}
+
+def for_worker(grace_seconds: int) -> dict[str, str]:
+    """The drain leaves the end of the grace period for Ray to shut down in."""
+    drain = max(grace_seconds - 30, grace_seconds * 3 // 4)
+    return {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(drain)}
+
+
+def for_head(grace_seconds: int) -> dict[str, str]:
+    """Deleting a RayJob stops the job and ends the head at once, so both must wait for the save."""
+    draining = for_worker(grace_seconds)
+    (drain,) = draining.values()
+    return HEAD | draining | dict.fromkeys(STOP, drain)
+
+
+WORKER = for_worker(GRACE_SECONDS)

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 
 
 class Project:
-    def __init__(self, root, **settings):
+    def __init__(self, root, updates=500, **settings):
         self.folder, self.run_dir = root / "project", root / "run"
         self._events, self._slow = root / "events.jsonl", root / "slow"
         self.folder.mkdir()
@@ -24,7 +24,7 @@ class Project:
         self._recipe = {
             "reproducible": True,
             "batch": {"size": 8, "micro_size": 4},
-            "stop": {"max_updates": 500},
+            "stop": {"max_updates": updates},
             "tracking": {"enabled": False, "every": "1 updates"},
         }
         config = {

@@ -7,17 +7,18 @@ import pytest
 from distsess.config.keys import Config
 from distsess.deploy.entrypoint import entrypoint
 from distsess.errors import InputError
+from distsess.launch.environment.place import find_place
 from tests.deploy.jobs import AWKWARD_TEXT, config, job, submitter_script
 
 
 def received(script, folder):
     """The configuration that `distsess train` would read when bash runs `script`."""
-    stand_in = folder / "distsess"
-    stand_in.write_text('#!/bin/sh\ntest "$1" = train && cat "$2" > received.yaml\n')
-    stand_in.chmod(0o755)
+    for name, reads in (("distsess", 'test "$1" = train && cat "$2"'), ("python", "cat")):
+        (folder / name).write_text(f"#!/bin/sh\n{reads} > received.yaml\n")
+        (folder / name).chmod(0o755)
     environment = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
     subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, check=True)
-    assert sorted(path.name for path in folder.iterdir()) == ["distsess", "received.yaml"]
+    assert sorted(path.name for path in folder.iterdir()) == ["distsess", "python", "received.yaml"]
     return Config.from_yaml(folder / "received.yaml")
 
 
@@ -27,7 +28,7 @@ def awkward():
         task={"texts": AWKWARD_TEXT, "keys": dict.fromkeys(AWKWARD_TEXT, 1e-7), "ids": {1: None}},
         batch={"size": {"0 samples": 8, "2 epochs": 16}},
         checkpoint={"every": "90 minutes"},
-        cluster={"workers": [1, 3]},
+        cluster={"workers": [1, 3], "launcher": "none"},
     )
 
 
@@ -45,8 +46,15 @@ def test_only_the_given_keys_travel_so_that_a_tasks_defaults_still_apply(tmp_pat
     assert received(entrypoint(sent), tmp_path).given() == {
         "run_dir": "s3://bucket/runs/one",
         "task": {"name": "mine:Line"},
-        "cluster": {"workers": 2},
+        "cluster": {"workers": 2, "launcher": "none"},
     }
+
+
+@pytest.mark.parametrize("cluster", [{}, {"launcher": "slurm"}])
+def test_a_job_trains_on_ray_whatever_started_its_cluster(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    assert find_place(received(entrypoint(config(cluster=cluster)), tmp_path).cluster) is None
 
 
 @pytest.mark.parametrize(
@@ -73,6 +81,7 @@ def test_a_secret_is_refused_by_its_key(changes, key, monkeypatch):
     [
         ({"run_dir": "runs/one"}, "run_dir: .* relative path would be lost"),
         ({"run_dir": "~/runs/one"}, "run_dir: .* absolute path"),
+        ({"tracking": {"tensorboard": "board"}}, "tracking.tensorboard: .* would be lost"),
         ({"tracking": {"uri": "sqlite:///mlflow.db"}}, "tracking.uri: .* would be lost"),
         ({"task": None}, "task: this key is required"),
         ({"task": {"words": "x" * 100_000}}, "limit of 100,000 bytes"),

@@ -10,8 +10,13 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
+from distsess.deploy.merging import MERGE_KEYS
+from distsess.deploy.names import parse_labels, quantity
+from distsess.deploy.pod_fields import FIELDS
+from distsess.errors import InputError
 from tests.deploy.jobs import (
     AWKWARD_TEXT,
+    POD_FILES,
     as_the_kubelet_expands,
     check_operators_rules,
     config,
@@ -82,7 +87,8 @@ def accepted(kubectl, text):
 def as_pods(templates):
     """The schema checks only the shape of a template; the rules apply when it becomes a pod."""
     pods = [
-        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"pod-{index}"}, **template}
+        {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
+        | {"metadata": {"name": f"pod-{index}", **template.get("metadata", {})}}
         for index, template in enumerate(templates)
     ]
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
@@ -98,14 +104,17 @@ def kustomized(name):
     [
         (ROOT / "deploy/kubernetes/examples/cpu-job.yaml").read_text(),
         (ROOT / "deploy/kubernetes/examples/gpu-job.yaml").read_text(),
+        (ROOT / "deploy/kubernetes/spot-gpu/job.yaml").read_text(),
         printed_job(
             config(run_dir="/runs/9 Lives_" + "é-x" * 40, task={"texts": AWKWARD_TEXT}),
             secrets=["y", "1e3", "0o17"],
             volumes=["no:/data #", "no:/more"],
             memory="1.5G",
+            labels=["y=n", "1=1e3", "a/null=true"],
+            namespace="ml",
         ),
     ],
-    ids=["cpu", "gpu", "awkward"],
+    ids=["cpu", "gpu", "spot", "awkward"],
 )
 def test_a_job_and_its_pods_are_accepted_unchanged(kubectl, text):
     stored = json.loads(accepted(kubectl, text))
@@ -121,6 +130,87 @@ def test_the_examples_are_accepted_with_one_image_throughout(kubectl):
     templates = [objects["Deployment"]["spec"]["template"], *pod_templates(objects["RayJob"])]
     images = {template["spec"]["containers"][0]["image"] for template in templates}
     assert images == {"registry.example.com/distsess:latest"}
+
+
+def test_the_spot_example_builds_with_one_image_throughout(kubectl):
+    objects = {item["kind"]: item for item in yaml.safe_load_all(kustomized("spot-gpu"))}
+    assert objects.keys() == {"ResourceFlavor", "ClusterQueue", "LocalQueue", "RayJob"}
+    stored = json.loads(accepted(kubectl, json.dumps(objects["RayJob"])))
+    images = {template["spec"]["containers"][0]["image"] for template in pod_templates(stored)}
+    assert stored["spec"]["suspend"] and images == {"registry.example.com/distsess:latest"}
+
+
+def in_order(value, name=""):
+    """Kubernetes puts a patch's items first, where Ray's container has to be."""
+    if isinstance(value, dict):
+        return {key: in_order(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        items = [in_order(item) for item in value]
+        merges = name in ("containers", "env", "volumes", "volumeMounts")
+        return sorted(items, key=lambda item: json.dumps(item, sort_keys=True)) if merges else items
+    return value
+
+
+@pytest.mark.parametrize("name", POD_FILES)
+def test_a_pod_file_is_merged_as_the_api_server_merges_it(kubectl, name, tmp_path):
+    (file := tmp_path / "pod.yaml").write_text(POD_FILES[name])
+    (tmp_path / "patch.yaml").write_text("template:" + POD_FILES[name].replace("\n", "\n  "))
+    options = {"volumes": ["data:/data", "old:/old"], "labels": ["team=a", "kind=b"]}
+    kind = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": name}}
+    base = kind | {"template": pod_templates(job(config(), **options))[1]}
+    kubectl("create", "--filename=-", text=json.dumps(base)).check_returncode()
+    patch = ["--type=strategic", f"--patch-file={tmp_path}/patch.yaml", "--output=json"]
+    theirs = kubectl("patch", "podtemplate", name, *patch)
+    assert theirs.returncode == 0, theirs.stderr
+
+    made = json.loads(accepted(kubectl, printed_job(config(), worker_pod=file, **options)))
+    ours = kind | {"metadata": {"name": "ours"}, "template": pod_templates(made)[1]}
+    ours = kubectl("create", "--dry-run=server", "-ojson", "--filename=-", text=json.dumps(ours))
+    ours, theirs = (json.loads(result.stdout)["template"] for result in (ours, theirs))
+    assert in_order(ours) == in_order(theirs)
+    assert ours["spec"]["containers"][0]["name"] == "worker"
+
+
+def test_our_fields_and_merge_keys_are_those_of_the_api(kubectl):
+    schemas = json.loads(kubectl("get", "--raw=/openapi/v3/api/v1").stdout)["components"]["schemas"]
+    kinds = {name.rpartition(".")[2]: schema.get("properties") for name, schema in schemas.items()}
+    for kind, names in FIELDS.items():
+        assert set(names) <= kinds[kind].keys()
+    keys = {
+        name: field["x-kubernetes-patch-merge-key"]
+        for name, field in (kinds["PodSpec"] | kinds["Container"]).items()
+        if "x-kubernetes-patch-merge-key" in field and name != "ephemeralContainers"
+    }
+    assert keys == MERGE_KEYS
+
+
+def refused_among(kubectl, objects):
+    """The numbers of those that the server refuses."""
+    named = [
+        item | {"apiVersion": "v1", "metadata": {"name": f"n{index}", **item.get("metadata", {})}}
+        for index, item in enumerate(objects)
+    ]
+    text = "\n".join(map(json.dumps, named))
+    taken = kubectl("create", "--dry-run=server", "--output=name", "--filename=-", text=text).stdout
+    return {index for index in range(len(named)) if f"/n{index}\n" not in taken}
+
+
+def test_we_take_the_labels_and_amounts_that_the_server_takes(kubectl):
+    keys = ["a", "A_b.c-1", "a.b/c", "A.b/c", "a/b/c", "/a", "a/", "-a", "é", "a b", "a" * 63]
+    keys += ["a" * 64, f"{'a' * 253}/b", f"{'a' * 254}/b"]
+    values = ["", "A_1", "a/b", "a-", "a=b", "a\n", "b" * 63, "b" * 64]
+    labels = [(key, "v") for key in keys] + [("k", value) for value in values]
+    maps = [{"kind": "ConfigMap", "metadata": {"labels": dict([label])}} for label in labels]
+    refused = refused_among(kubectl, maps)
+    for index, (key, value) in enumerate(labels):
+        with pytest.raises(InputError) if index in refused else ExitStack():
+            assert parse_labels([f"{key}={value}"]) == {key: value}
+
+    amounts = [2, 0.5, "500m", "8Gi", "1.5G", "1e3", "2E", ".5", "+1", "4k"]
+    amounts += ["4K", "4GB", "4gi", "1e3Gi", "8 Gi", "-1", "", True]
+    quotas = [{"kind": "ResourceQuota", "spec": {"hard": {"cpu": amount}}} for amount in amounts]
+    unread = {index for index, amount in enumerate(amounts) if quantity(amount) is None}
+    assert unread == refused_among(kubectl, quotas)
 
 
 def test_the_documented_commands_create_a_job_and_a_server(kubectl, tmp_path):
@@ -140,6 +230,9 @@ def test_these_checks_would_notice_a_fault(kubectl):
     worker = pod_templates(made)[1]
     del worker["spec"]["securityContext"]
     assert "violates PodSecurity" in dry_run(kubectl, as_pods([worker])).stderr
+    worker["spec"]["securityContext"] = {"runAsUsr": 1}
+    assert "runAsUsr: field not declared" in dry_run(kubectl, json.dumps(made)).stderr
+    del worker["spec"]["securityContext"]
     made["spec"]["retries"] = 1
     assert "spec.retries: field not declared" in dry_run(kubectl, json.dumps(made)).stderr
 

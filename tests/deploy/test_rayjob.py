@@ -1,3 +1,7 @@
+import socket
+import subprocess
+import sys
+
 import pytest
 import yaml
 from hypothesis import given
@@ -8,11 +12,15 @@ from distsess.cli.app import app
 from distsess.deploy.names import Volume, job_name
 from distsess.errors import InputError
 from tests.deploy.jobs import (
+    check_kueues_rules,
     check_operators_name_rule,
     check_operators_rules,
     config,
     job,
+    notes,
     pod_templates,
+    rays_container,
+    variables,
 )
 
 
@@ -49,11 +57,90 @@ def test_an_elastic_gpu_job_starts_with_the_fewest_workers_and_may_grow():
     assert [limit.get("nvidia.com/gpu") for limit in limits] == [None, 1, None]
 
 
-def test_a_pod_outlives_its_drain_which_outlasts_rays_notice():
-    worker = pod_templates(job(config()))[1]["spec"]
-    variables = {entry["name"]: entry["value"] for entry in worker["containers"][0]["env"]}
-    drain = int(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
-    assert worker["terminationGracePeriodSeconds"] > drain > 30
+def test_several_workers_share_a_pod_and_the_head_keeps_its_own_size():
+    settings = config(cluster={"workers": [3, 12], "device": "cuda", "threads": 2})
+    made = job(settings, workers_per_pod=4, memory="1.5Gi")
+    check_operators_rules(made)
+    (workers,) = made["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    assert [workers[key] for key in ("minReplicas", "replicas", "maxReplicas")] == [1, 1, 3]
+    assert workers["rayStartParams"] == {"num-cpus": "8", "num-gpus": "4"}
+    head, worker, _ = (rays_container(pod)["resources"]["limits"] for pod in pod_templates(made))
+    assert head == {"cpu": 2, "memory": "1.5Gi"}
+    assert worker == {"cpu": 9, "nvidia.com/gpu": 4, "memory": "6.0Gi"}
+    assert "give --workers-per-pod" in notes(settings)
+    assert "--workers-per-pod" not in notes(settings, workers_per_pod=4)
+
+
+def test_a_queued_job_waits_for_kueue_with_all_its_pods_and_no_autoscaler():
+    labels = ["kueue.x-k8s.io/queue-name=gpus", "example.com/team=7", "empty="]
+    made = job(config(cluster={"workers": [2, 8]}), labels=labels, namespace="ml")
+    check_kueues_rules(made)
+    (workers,) = made["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    assert [workers[key] for key in ("minReplicas", "replicas", "maxReplicas")] == [8, 8, 8]
+    assert made["metadata"]["namespace"] == "ml" and len(made["metadata"]["labels"]) == 3
+    for pod in pod_templates(made):
+        assert pod["metadata"]["labels"] == {"example.com/team": "7", "empty": ""}
+    assert "suspend" not in job(config(), labels=labels[1:])["spec"]
+
+
+@pytest.mark.parametrize(
+    ("grace", "drain", "heads_grace", "heads_drain"),
+    [(None, "90", 120, "90"), (30, "22", 120, "90"), (0, "0", 120, "90"), (600, "570", 600, "570")],
+)
+def test_the_drain_follows_the_grace_period_and_the_head_waits_for_the_save(
+    grace, drain, heads_grace, heads_drain, tmp_path
+):
+    (file := tmp_path / "pod.yaml").write_text(yaml.dump({"terminationGracePeriodSeconds": grace}))
+    head, worker, _ = pod_templates(job(config(), worker_pod=file))
+    assert worker["spec"]["terminationGracePeriodSeconds"] == (120 if grace is None else grace)
+    assert variables(worker) == {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": drain}
+    assert head["spec"]["terminationGracePeriodSeconds"] == heads_grace
+    assert variables(head)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] == heads_drain
+    assert variables(head)["RAY_JOB_STOP_WAIT_TIME_S"] == heads_drain
+    assert variables(pod_templates(job(config(), head_pod=file))[0]).items() >= {
+        ("RAY_JOB_STOP_WAIT_TIME_S", drain)
+    }
+
+
+def test_the_submitter_fails_on_a_lost_head_before_kuberay_gives_up_on_retrying():
+    spec = job(config())["spec"]
+    probe = rays_container(spec["submitterPodTemplate"])["livenessProbe"]
+
+    def probed(address):
+        environment = {"RAY_DASHBOARD_ADDRESS": address, "PATH": "/usr/bin:/bin"}
+        return subprocess.run(probe["exec"]["command"], env=environment, capture_output=True)
+
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        assert probed(address).returncode == probed(f"http://{address}").returncode == 0
+    assert b"refused" in probed(address).stderr
+    retries, to_start_a_pod = spec["submitterConfig"]["backoffLimit"], 20
+    each = to_start_a_pod + probe["periodSeconds"] * probe["failureThreshold"]
+    each += probe["timeoutSeconds"]
+    each += spec["submitterPodTemplate"]["spec"]["terminationGracePeriodSeconds"]
+    assert (retries + 1) * each + sum(10 * 2**n for n in range(retries)) < 300
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ({"name": "causal-lm"}, "task.name: .* did you mean 'causal_lm'"),
+        ({"name": "causal_lm", "train": "/data/a"}, "task.model: this key is required"),
+        ({"name": "language_model", "train": "a", "modle": {}}, "task.modle: .* 'model'"),
+        ({"name": "tabular", "train": "a", "target": "y", "holdout": 3}, "task.holdout"),
+        ({"name": "dssm", "train": "a", "negatives": 0}, "task.negatives"),
+    ],
+)
+def test_a_built_in_tasks_arguments_are_checked(task, message):
+    with pytest.raises(InputError, match=message):
+        job(config(task=task))
+
+
+def test_that_check_needs_neither_the_data_nor_the_model_nor_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    task = {"name": "causal_lm", "model": "/models/absent", "train": "/data/absent", "lora": True}
+    assert "task.train is on no --volume" in notes(config(task=task))
+    assert "task.train" not in notes(config(task=task), volumes=["data:/data"])
 
 
 @pytest.mark.parametrize(
@@ -70,6 +157,12 @@ def test_a_pod_outlives_its_drain_which_outlasts_rays_notice():
 def test_a_local_run_folder_is_always_on_a_claim(run_dir, volumes, expected):
     head, worker, _ = pod_templates(job(config(run_dir=run_dir), volumes=volumes))
     assert mounts(head) == mounts(worker) == expected
+
+
+def test_tensorboards_folder_on_a_pods_own_disk_gets_a_note():
+    settings = config(tracking={"tensorboard": "/events"})
+    assert "tracking.tensorboard is on no --volume" in notes(settings)
+    assert "tensorboard" not in notes(settings, volumes=["events:/events"])
 
 
 @given(st.text(max_size=200) | st.text("aZ9-_. ", min_size=35, max_size=60))
@@ -116,6 +209,12 @@ def test_each_run_has_one_name_of_its_own():
         ({}, {"volumes": ["nfs:/"]}, "--volume"),
         ({}, {"volumes": ["nfs:/runs/.."]}, "--volume"),
         ({}, {"volumes": ["a:/x", "b:/x/"]}, "same path"),
+        ({}, {"namespace": "a.b"}, "--namespace"),
+        ({}, {"namespace": ""}, "--namespace"),
+        ({}, {"labels": ["team"]}, "--label: expected KEY=VALUE"),
+        ({}, {"labels": ["a=1", "a=2"]}, "two values"),
+        ({}, {"workers_per_pod": 0}, "--workers-per-pod"),
+        ({"cluster": {"workers": 6}}, {"workers_per_pod": 4}, "divides the 6"),
         ({"checkpoint": {"restore": False}}, {}, "each retry"),
     ],
 )

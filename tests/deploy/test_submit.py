@@ -1,6 +1,7 @@
 """`distsess submit` and a manifest's entrypoint, against a head and a worker on two machines."""
 
 import http.server
+import json
 import re
 import shlex
 import shutil
@@ -8,20 +9,21 @@ import signal
 import subprocess
 import threading
 import time
-import zipfile
-from unittest import mock
+from importlib.metadata import version
 
 import pytest
 import yaml
-from ray._private.runtime_env.packaging import create_package
+from mlflow import MlflowClient
 
+from distsess.deploy import ray_settings
 from distsess.errors import InputError
 from distsess.launch.ray import jobs as ray_jobs
 from distsess.store.folder import Folder
 from distsess.store.lease import read_holder
 from distsess.store.record import read_run
-from tests.deploy.jobs import submitter_script
+from tests.deploy.jobs import config, job, operators_script, submitter_script
 from tests.deploy.project import Project
+from tests.deploy.wheels import write_wheel
 from tests.support.outside import free_port
 from tests.support.ray_cluster import Cluster, send_signal
 
@@ -36,8 +38,9 @@ table inet cut {
 def cluster(tmp_path_factory):
     with Cluster() as cluster:
         cluster.image = tmp_path_factory.mktemp("app")
+        cluster.use_thin_environment()
         cluster.start_head("--num-cpus=0", cwd=cluster.image)
-        cluster.start_worker("--num-cpus=2")
+        cluster.start_worker("--num-cpus=2", env=ray_settings.WORKER | {"ON_THE_NODE": "kept"})
         cluster.laptop = cluster.machine()
         yield cluster
 
@@ -58,19 +61,29 @@ def error_lines(result):
 
 @pytest.mark.cluster
 @pytest.mark.timeout(900)
-def test_a_submitted_run_saves_on_ctrl_c_and_a_manifests_entrypoint_finishes_it(cluster, project):
+def test_one_run_goes_from_torchrun_to_submit_to_a_manifests_entrypoint(cluster, tmp_path):
+    uri = f"sqlite:///{tmp_path}/tracked.db"
+    project = Project(tmp_path, cluster={"workers": 2}, tracking={"uri": uri, "every": "1 updates"})
     laptop, here = cluster.laptop, {"cwd": project.folder}
+    torchrun = "torchrun --nproc-per-node=3 --signals-to-handle=SIGUSR1 -m distsess train"
+    process = laptop.start(*torchrun.split(), "config.yaml", stderr=subprocess.PIPE, **here)
+    project.wait_for(process, "Trained", updates=2)
+    send_signal(process, signal.SIGUSR1)
+    log = process.communicate(timeout=120)[1]
+    begun = read_run(str(project.run_dir)).result
+    assert (begun.state, begun.reason) == ("interrupted", "SIGUSR1"), log
+
     # Ray's own client would send the job to RAY_ADDRESS instead.
     elsewhere = {"RAY_ADDRESS": "http://127.0.0.1:9"}
     process = laptop.start(*submit(cluster), env=elsewhere, stderr=subprocess.PIPE, **here)
-    project.wait_for(process, "Trained", updates=3)
+    project.wait_for(process, "Trained", updates=begun.spent.updates + 2)
     send_signal(process, signal.SIGINT)
     log = process.communicate(timeout=120)[1]
     assert process.returncode == 75, log
     assert log.count("Running entrypoint") == 1 and "Traceback" not in log, log
     assert cluster.environment["RAY_AUTH_TOKEN"] not in log
     saved = read_run(str(project.run_dir)).result
-    assert saved.state == "interrupted" and saved.spent.updates >= 3
+    assert saved.state == "interrupted" and saved.spent.updates >= begun.spent.updates + 2
 
     project.hurry()
     shutil.copytree(project.folder, cluster.image, dirs_exist_ok=True)
@@ -81,11 +94,15 @@ def test_a_submitted_run_saves_on_ctrl_c_and_a_manifests_entrypoint_finishes_it(
     submitter = laptop.run("bash", "-ec", script)
     assert submitter.returncode == 0, submitter.stdout
     starts = [(event["updates"], event["workers"]) for event in project.events("Started")]
-    assert starts == [(0, 2), (saved.spent.updates, 2)]
+    assert starts == [(0, 3), (begun.spent.updates, 2), (saved.spent.updates, 2)]
     assert read_run(str(project.run_dir)).result.weights_sha256 == project.unbroken_sha256()
 
     again = laptop.run(*submit(cluster), **here)
-    assert again.returncode == 0 and len(project.events("Started")) == 2, again.stderr
+    assert again.returncode == 0 and len(project.events("Started")) == 3, again.stderr
+    client = MlflowClient(uri)
+    (tracked,) = client.search_runs([each.experiment_id for each in client.search_experiments()])
+    steps = [point.step for point in client.get_metric_history(tracked.info.run_id, "train/loss")]
+    assert tracked.info.status == "FINISHED" and sorted(steps) == list(range(1, 501))
 
 
 @pytest.mark.cluster
@@ -114,6 +131,67 @@ def test_the_remedies_for_a_url_a_killed_job_and_a_lost_connection(cluster, proj
     assert advice, log
     assert "Finished" in laptop.run(*shlex.split(advice[1])).stdout
     assert read_run(str(project.run_dir)).result.weights_sha256 == project.unbroken_sha256()
+
+
+NOTES_WHAT_IT_HAS = """
+import json, os, socket
+from importlib.metadata import version
+import extra
+from mine import Paced
+
+class Needy(Paced):
+    def model(self):
+        names = "TYPED", "FROM_HERE", "RENAMED"
+        seen = [socket.gethostname(), version("ray"), extra.WORD, *map(os.environ.get, names)]
+        with open(f"{os.environ['NOTES']}/{seen[0]}-{os.getenv('LOCAL_RANK')}.seen", "w") as file:
+            json.dump(seen, file)
+        return super().model()
+
+    def files(self):
+        self.model()
+        return super().files()
+"""
+
+
+@pytest.mark.cluster
+@pytest.mark.timeout(900)
+def test_packages_and_variables_reach_the_driver_and_every_worker(cluster, project, tmp_path):
+    laptop, here = cluster.laptop, {"cwd": project.folder}
+    project.hurry()
+    (project.folder / "needy.py").write_text(NOTES_WHAT_IT_HAS)
+    command = submit(cluster, "task.name=needy:Needy", "stop.max_updates=2")
+    lacking = laptop.run(*command, **here)
+    assert re.search("No module named 'extra'.*submit --pip", lacking.stderr), lacking.stderr
+
+    wheel = write_wheel(project.folder / "dist", "extra", "WORD = 'installed'")
+    (project.folder / ".gitignore").write_text("dist/")
+    (project.folder / "needs.txt").write_text(f"--no-index\ndist/{wheel.name}  # ours", "utf-8-sig")
+    settings = f"NOTES={tmp_path}", "TYPED=a b", "FROM_HERE", "RENAMED=${ON_THE_NODE}"
+    options = ["--pip=needs.txt", "--verbose", *(f"--env={each}" for each in settings)]
+    done = laptop.run(*command, *options, env={"FROM_HERE": "$HOME ${HOME}"}, **here)
+    assert done.returncode == 0, done.stderr
+    assert "Uploading package" in done.stderr and "Connected to Ray cluster" in done.stderr
+    seen = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.seen"))]
+    everywhere = [version("ray"), "installed", "a b", "$HOME ${HOME}"]
+    assert seen == [["machine-1", *everywhere, ""], *[["machine-2", *everywhere, "kept"]] * 2]
+    assert f"Job: {done.stdout}" in laptop.run("distsess", "status", project.run_dir).stdout
+
+
+@pytest.mark.cluster
+def test_a_package_that_cannot_be_installed_is_explained_in_pips_words(cluster, project):
+    result = cluster.laptop.run(
+        *submit(cluster, "--pip=--no-index", "--pip=absent==1"), cwd=project.folder
+    )
+    (line,) = error_lines(result)
+    assert result.returncode == 1 and "No matching distribution found for absent==1" in line
+
+
+@pytest.mark.cluster
+def test_a_manifests_job_is_stopped_by_bad_input_since_kuberay_would_retry_a_failed_one(cluster):
+    made = job(config(run_dir=str(cluster.root / "run"), task={"name": "absent:Task"}))
+    log = cluster.laptop.run("bash", "-ec", operators_script(made, cluster.dashboard)).stdout
+    assert "error: task.name: no module 'absent'" in log, log
+    assert f"Job '{made['spec']['jobId']}' was stopped" in log, log
 
 
 @pytest.mark.cluster
@@ -153,8 +231,7 @@ def test_a_wrong_or_missing_token_is_explained(cluster, project, token):
 
 
 @pytest.fixture
-def try_address(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def try_address(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     return lambda address: ray_jobs.submit(address, "name", "true", {})
 
@@ -177,28 +254,3 @@ def test_a_server_that_is_not_ray_is_explained(try_address):
 def test_what_is_not_a_dashboards_url_is_refused(try_address, address):
     with pytest.raises(InputError, match="expected the URL of Ray's dashboard"):
         try_address(address)
-
-
-def test_a_folder_too_large_to_send_is_refused_until_the_cause_is_ignored(try_address, tmp_path):
-    (tmp_path / "corpus").mkdir()
-    with (tmp_path / "corpus/all.txt").open("wb") as file:
-        file.truncate(50 * 2**30)
-    address = f"127.0.0.1:{free_port()}"
-    with pytest.raises(InputError, match=r"limit of 100 MiB.*'corpus'"):
-        try_address(address)
-    (tmp_path / ".rayignore").write_text("corpus/\n")
-    with pytest.raises(InputError, match="cannot reach"):
-        try_address(address)
-
-
-def test_files_of_keys_stay_at_home(try_address, tmp_path, tmp_path_factory, monkeypatch):
-    (tmp_path / "deep").mkdir()
-    for name in ("mine.py", "environment.py", ".env", ".env.local", "s3.env", "deep/s3.env"):
-        (tmp_path / name).write_text("x")
-    monkeypatch.setattr(ray_jobs, "_check_that_ray_answers", lambda url: None)
-    monkeypatch.setattr(ray_jobs, "JobSubmissionClient", mock.Mock())
-    runtime = try_address("127.0.0.1:9").client.submit_job.call_args.kwargs["runtime_env"]
-    package = tmp_path_factory.mktemp("sent") / "package.zip"
-    create_package(runtime["working_dir"], package, True, excludes=runtime["excludes"])
-    with zipfile.ZipFile(package) as sent:
-        assert sorted(sent.namelist()) == ["environment.py", "mine.py"]

@@ -4,8 +4,9 @@ kind: RayJob
 metadata:
   name: language-model-144903
 spec:
+  jobId: language-model-144903
   entrypoint: |-
-    bash -c 'exec distsess train /dev/stdin <<<"$0"' '
+    bash -c 'exec python -P -m distsess.deploy.supervisor language-model-144903 <<<"$0"' '
     run_dir: s3://distsess/runs/language-model
     task:
       name: language_model
@@ -17,6 +18,7 @@ spec:
       every: 120 seconds
     cluster:
       workers: 2
+      launcher: none
     tracking:
       uri: http://mlflow:5000
     '
@@ -32,6 +34,10 @@ spec:
         num-cpus: "0"
         num-gpus: "0"
       template:
+        metadata:
+          annotations:
+            cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            karpenter.sh/do-not-disrupt: 'true'
         spec:
           containers:
           - name: head
@@ -50,14 +56,18 @@ spec:
               value: "3000"
             - name: RAY_health_check_failure_threshold
               value: "3"
-            envFrom:
-            - secretRef:
-                name: s3
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: "90"
+            - name: RAY_JOB_STOP_WAIT_TIME_S
+              value: "90"
             securityContext:
               allowPrivilegeEscalation: false
               capabilities:
                 drop:
                 - ALL
+            envFrom:
+            - secretRef:
+                name: s3
           securityContext:
             runAsNonRoot: true
             runAsUser: 1000
@@ -89,14 +99,14 @@ spec:
             env:
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
               value: "90"
-            envFrom:
-            - secretRef:
-                name: s3
             securityContext:
               allowPrivilegeEscalation: false
               capabilities:
                 drop:
                 - ALL
+            envFrom:
+            - secretRef:
+                name: s3
           securityContext:
             runAsNonRoot: true
             runAsUser: 1000
@@ -105,7 +115,13 @@ spec:
             seccompProfile:
               type: RuntimeDefault
           terminationGracePeriodSeconds: 120
+  submitterConfig:
+    backoffLimit: 3
   submitterPodTemplate:
+    metadata:
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+        karpenter.sh/do-not-disrupt: 'true'
     spec:
       containers:
       - name: submitter
@@ -117,6 +133,15 @@ spec:
           limits:
             cpu: "500m"
             memory: "1Gi"
+        livenessProbe:
+          exec:
+            command:
+            - bash
+            - -c
+            - 'at=${RAY_DASHBOARD_ADDRESS#*//}; : <"/dev/tcp/${at/://}"'
+          periodSeconds: 5
+          timeoutSeconds: 4
+          failureThreshold: 4
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -130,3 +155,4 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       restartPolicy: Never
+      terminationGracePeriodSeconds: 1

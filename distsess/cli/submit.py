@@ -1,4 +1,4 @@
-"""The commands that send a run to a cluster: `submit` and `manifest`."""
+"""The command that sends a run to a Ray cluster: `submit`."""
 
 import sys
 from pathlib import Path
@@ -22,19 +22,22 @@ def submit(
     detach: Annotated[
         bool, typer.Option("--detach", help="Print the job's ID and leave it running.")
     ] = False,
+    env: Annotated[
+        list[str] | None,
+        typer.Option("--env", metavar="NAME[=VALUE]", help="A variable for the job. No secrets."),
+    ] = None,
+    pip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE_OR_REQUIREMENT", help="Packages to install for the job."),
+    ] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show Ray's own log.")] = False,
 ) -> None:
     """Train CONFIG as a Ray job, in a copy of the current folder. Ctrl-C saves and stops it."""
     from distsess.config.keys import Config
-    from distsess.deploy import ray_settings
-    from distsess.deploy.entrypoint import entrypoint
-    from distsess.deploy.names import job_name
+    from distsess.deploy.submission import send_job
 
     settings = Config.from_yaml(config, overrides or ())
-    command = entrypoint(settings)
-
-    from distsess.launch.ray import jobs
-
-    job = jobs.submit(address, job_name(settings.run_dir), command, ray_settings.STOP)
+    job = send_job(settings, address, env or (), pip or (), verbose)
     print(job.id, flush=True)
     if detach:
         return
@@ -70,28 +73,3 @@ def _exit_as_the_job_did(job_id: str, status: int | None) -> None:
     if ignores and status not in (0, INTERRUPTED):
         _show(f"note: files named in {' and '.join(ignores)} were not sent with the job\n")
     raise typer.Exit(status)
-
-
-def manifest(
-    config: ConfigFile,
-    image: Annotated[str, typer.Option(help="An image that holds distsess and your task's code.")],
-    overrides: Overrides = None,
-    secret: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A Secret whose keys become environment variables."),
-    ] = None,
-    volume: Annotated[
-        list[str] | None,
-        typer.Option(metavar="CLAIM:/PATH", help="A ReadWriteMany claim to mount in every pod."),
-    ] = None,
-    memory: Annotated[str, typer.Option(help="Memory of the head and of each worker.")] = "8Gi",
-) -> None:
-    """Print a KubeRay RayJob that trains CONFIG."""
-    from distsess.config.keys import Config
-    from distsess.deploy.rayjob import as_yaml, ray_job
-
-    settings = Config.from_yaml(config, overrides or ())
-    job, notes = ray_job(settings, image, memory, secret or (), volume or ())
-    print(as_yaml(job), end="")
-    for note in notes:
-        print(f"note: {note}", file=sys.stderr)
