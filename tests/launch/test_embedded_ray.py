@@ -6,9 +6,11 @@ import sys
 import threading
 import uuid
 from contextlib import suppress
+from importlib.metadata import version
 
 import psutil
 import pytest
+from packaging.version import Version
 
 import distsess as ds
 from distsess.config.keys import ClusterConfig
@@ -146,6 +148,32 @@ def test_a_lost_worker_and_a_stuck_start_each_cost_one_of_the_bounded_restarts(t
     assert essence(resumed) == essence(train_on(2, tmp_path / "unbroken"))
 
 
+DIES_ONCE_AS_IT_IS_HANDED_ITS_FUNCTION = """
+import os, sys, traceback
+
+def die(event, arguments):
+    if event == "pickle.find_class" and arguments[1] == "_train_worker":
+        if "run_train_fn" in str(traceback.extract_stack()):
+            try:
+                os.mkdir(os.path.dirname(__file__) + "/died")
+            except FileExistsError:
+                return
+            os._exit(1)
+
+sys.addaudithook(die)
+"""
+
+
+@pytest.mark.skipif(Version(version("ray")) >= Version("2.61"), reason="Ray sees to this itself")
+def test_a_worker_that_dies_as_it_starts_does_not_end_the_run(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DIES_ONCE_AS_IT_IS_HANDED_ITS_FUNCTION)
+    paths = {"PYTHONPATH": f"{ROOT}:{tmp_path}"}
+    config = write_config(tmp_path, **TWO)
+    result, messages = distsess("train", config, "--json", env=paths, cwd=tmp_path)
+    assert "Ray could not start a worker, so all are restarted" in messages
+    assert result["weights_sha256"] == train_on(2, tmp_path / "plain").weights_sha256
+
+
 @pytest.fixture
 def hung_ray(tmp_path, monkeypatch):
     (tmp_path / "ray.py").write_text("import time; time.sleep(3600)")
@@ -186,9 +214,9 @@ def test_a_users_error_is_shown_once_and_not_retried(tmp_path):
     assert read_run(str(tmp_path / "run")).result.reason == "ZeroDivisionError: my own mistake"
 
 
-def test_one_worker_needs_neither_ray_nor_mlflow(tmp_path):
+def test_one_worker_needs_neither_ray_nor_a_tracker(tmp_path):
     script = (
-        "import sys; sys.modules.update(ray=None, mlflow=None)\n"
+        "import sys; sys.modules.update(ray=None, mlflow=None, tensorboard=None, pynvml=None)\n"
         "from tests.support.toy import train\n"
         f"print(train({str(tmp_path)!r}, tracking={{'enabled': True}}).state)"
     )

@@ -109,8 +109,10 @@ async def test_a_notice_brings_a_commit_and_makes_the_loss_free_however_it_is_se
     await box.drain({"another run's"})
     await asyncio.sleep(0.01)
     assert not mail.done()
-    await box.drain({"b"})
+    await box.drain({"the head"}, with_driver=True)
     assert await mail == [CommitNow()]
+    await box.drain({"b"})
+    assert await box.mail("a0") == [CommitNow()]
     await crew.arrive("a0", standing=WHOLE, fewest=1, trouble="reset")
     assert [news.cause for news in await crew.news()] == ["preempted"]
 

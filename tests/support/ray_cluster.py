@@ -8,9 +8,11 @@ import os
 import secrets
 import shutil
 import signal
+import site
 import subprocess
 import sys
 import tempfile
+import venv
 from contextlib import suppress
 from pathlib import Path
 
@@ -105,7 +107,7 @@ class Machine(_Namespaces):
         small = ["--object-store-memory=80000000", "--disable-usage-stats"]
         with log.open("w") as file:
             self.ray = self.start(
-                *[sys.executable, "-u", "-c", _RAY_START, self.address, *small, *arguments],
+                *[self.cluster.python, "-u", "-c", _RAY_START, self.address, *small, *arguments],
                 cwd=cwd,
                 env=env,
                 stdout=file,
@@ -173,7 +175,7 @@ class Cluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # it reports once even when off
         }
-        self.machines = []
+        self.machines, self.python = [], sys.executable
         self.switch = _Namespaces()
         self.switch.shell("ip link add switch type bridge; ip link set switch up")
         return self
@@ -182,6 +184,13 @@ class Cluster:
         for namespaces in [*self.machines, self.switch]:
             namespaces.power_off()
         shutil.rmtree(self.root)
+
+    def use_thin_environment(self):
+        """For a job's packages Ray copies the one that it runs in, and ours takes gigabytes."""
+        venv.create(thin := self.root / "venv", symlinks=True)
+        lines = [f"import site; site.addsitedir({path!r})" for path in site.getsitepackages()]
+        (next(thin.glob("lib/*/site-packages")) / "ours.pth").write_text("\n".join(lines))
+        self.python = thin / "bin/python"
 
     def machine(self):
         self.machines.append(Machine(self, len(self.machines) + 1))

@@ -9,12 +9,13 @@ import ray
 from distsess.children import Parent
 from distsess.errors import one_line
 from distsess.launch.messages import Ended
-from distsess.launch.ray.cluster import connect
 from distsess.launch.ray.relay import Failed, RayRequest
 
 
 def run_calls(request: RayRequest, parent: Parent) -> None:
     """Sends each call's index and result, until one has `Failed`."""
+    from distsess.launch.ray.cluster import connect  # the tasks need no Ray Train
+
     connect(request)
     parent.send(None)  # ready
     packed, count = parent.receive()

@@ -2,23 +2,25 @@
 
 import logging
 import math
+import re
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private.state import state as cluster_state
-from ray.exceptions import GetTimeoutError
 
 from distsess.errors import InputError, one_line
 from distsess.launch.messages import Notice
+from distsess.launch.ray import internals
 from distsess.launch.ray.relay import RayRequest
 
 NODE_CHECK_SECONDS = 0.5
 """Ray has no public call that waits for a node to come or go."""
-_KEEPER, _REFRESH_SECONDS = "AutoscalingCoordinator", 2.0
+_UNREFRESHED = "Ray's list of nodes cannot be refreshed, so a resize will be slower"
+_UNWARNED = "Ray cannot say which nodes are about to leave, so there is no commit before they do"
 
 
 def connect(request: RayRequest) -> dict[str, float]:
@@ -33,7 +35,6 @@ def connect(request: RayRequest) -> dict[str, float]:
         object_store_memory=100_000_000,  # the job is all that passes through it
         include_dashboard=False,
         log_to_driver=request.verbose,
-        _temp_dir=request.scratch,
     )
     return {"CPU": 1, "GPU": 1 / math.ceil(request.most / gpus) if gpus else 0}
 
@@ -43,9 +44,10 @@ def _join(request: RayRequest, address: str) -> dict[str, float]:
     try:
         ray.init(address=address, log_to_driver=request.verbose)
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise InputError(f"cluster.address: cannot join {address}: {first_line}") from None
-    nodes = _possible_nodes()
+        raise InputError(f"cluster.address: cannot join {address}: {_why(error)}") from None
+    nodes = internals.autoscaled_nodes() or [
+        (node["Resources"], 1) for node in ray.nodes() if node["Alive"]
+    ]
     gpus = request.device == "cuda" or (
         request.device == "auto" and any(node.get("GPU") for node, _ in nodes)
     )
@@ -64,6 +66,17 @@ def _join(request: RayRequest, address: str) -> dict[str, float]:
     return worker
 
 
+def _why(error: Exception) -> str:
+    """Ray's first line gives the cause, unless that is a mismatch of versions."""
+    match re.findall(r"Ray: (\S+)\s+Python: (\S+)", str(error)):
+        case [(its_ray, its_python), (our_ray, our_python)]:
+            return (
+                f"it runs Ray {its_ray} on Python {its_python}, and this is Ray {our_ray} on "
+                f"Python {our_python}. Both must be the same. `distsess submit` needs no match"
+            )
+    return str(error).strip().partition("\n")[0]
+
+
 def _knock(address: str) -> None:
     """Ray itself would retry a wrong address for minutes."""
     if "://" in address:
@@ -80,17 +93,6 @@ def _knock(address: str) -> None:
         raise InputError(f"cluster.address: no Ray cluster answers at {address}: {error}") from None
 
 
-def _possible_nodes() -> list[tuple[dict[str, Any], float]]:
-    """Each kind of node's resources, with how many there can be."""
-    config = cluster_state.get_cluster_config()  # only an autoscaler reports one
-    if config and config.node_group_configs:
-        return [
-            (dict(group.resources), math.inf if group.max_count < 0 else group.max_count)
-            for group in config.node_group_configs
-        ]
-    return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-
-
 class NodeWatch:
     """Finds the nodes that are given notice, since replica groups turn Ray's own watcher off.
 
@@ -99,34 +101,44 @@ class NodeWatch:
     """
 
     def __init__(self, send: Callable[[Notice], None], elastic: bool) -> None:
-        self._send, self._elastic, self._warned = send, elastic, False
+        self._send, self._elastic = send, elastic
         self._nodes, self._looked = _live_nodes(), time.monotonic()
         self._draining: set[str] = set()
+        self._refreshes: list[Any] = []
+        self._warned: set[str] = set()
 
     def look(self, has_workers: bool) -> set[str]:
         """Returns the nodes that have been given notice since the last look."""
         if time.monotonic() - self._looked < NODE_CHECK_SECONDS:
             return set()
-        self._looked = time.monotonic()
-        if self._elastic and self._nodes != (nodes := _live_nodes()):
-            self._nodes = nodes
-            self._refresh(has_workers)
-        known, self._draining = self._draining, set(cluster_state.get_draining_nodes())
+        self._looked, known = time.monotonic(), self._draining
+        if self._elastic:
+            with self._warning(_UNREFRESHED):
+                self._refresh(has_workers)
+        with self._warning(_UNWARNED):
+            self._draining = internals.draining_nodes()
         return self._draining - known
 
     def _refresh(self, has_workers: bool) -> None:
-        """Ray has no public call for this, so a failure must be seen, and must not end the run."""
+        if self._nodes != (nodes := _live_nodes()):
+            self._nodes = nodes
+            try:
+                self._refreshes.append(internals.refresh_list_of_nodes())
+            except ValueError:
+                if has_workers:  # or else there may be no list yet
+                    raise
+        if self._refreshes:
+            done, self._refreshes = ray.wait(self._refreshes, timeout=0)
+            ray.get(done)
+
+    @contextmanager
+    def _warning(self, text: str) -> Iterator[None]:
+        """These calls are not public, so a failure must be seen, and must not end the run."""
         try:
-            keeper: Any = ray.get_actor(_KEEPER, namespace=_KEEPER)
-            refreshed = keeper.get_reserved_resources.remote("distsess", recompute=True)
-            ray.get(refreshed, timeout=_REFRESH_SECONDS)
-        except GetTimeoutError:  # the call goes on
-            pass
+            yield
         except Exception as error:
-            is_early = isinstance(error, ValueError) and not has_workers  # no keeper yet
-            if not (is_early or self._warned):
-                self._warned = True
-                text = "Ray's list of nodes cannot be refreshed, so a resize will be slower"
+            if text not in self._warned:
+                self._warned.add(text)
                 self._send(Notice(logging.WARNING, f"{text}: {one_line(error)}"))
 
 

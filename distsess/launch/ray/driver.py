@@ -6,10 +6,12 @@ import site
 from pathlib import Path
 
 from distsess.children import Parent
-from distsess.errors import ExplainedError, RunError
+from distsess.errors import ExplainedError, InputError, RunError
 from distsess.launch.messages import Ended
 from distsess.launch.ray.relay import RayRequest
 
+OLDEST, NEWEST = (2, 59), (2, 61)
+"""The minor versions of Ray on which `make test-ray` has passed."""
 _TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # prints reach the user through the relay
@@ -32,7 +34,10 @@ def main(parent: Parent) -> None:
     home = os.environ.get("HOME")
     _set_environment(request)
     try:
-        if request.trains:  # Ray reads the environment on import
+        import ray  # only now, since it reads the environment on import
+
+        check_version(ray.__version__)
+        if request.trains:
             from distsess.launch.ray.training import train
 
             train(request, home, parent)
@@ -44,6 +49,17 @@ def main(parent: Parent) -> None:
         explained = error if isinstance(error, ExplainedError) else RunError(f"Ray failed: {error}")
         parent.send(Ended(explained))
         parent.await_end()
+
+
+def check_version(version: str) -> None:
+    """On another, the hooks in `internals` may do harm. A cluster's image need not heed pip."""
+    if not OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
+        oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
+        raise InputError(
+            f"this distsess works with Ray {oldest} to {newest}, and Ray {version} is installed. "
+            f"Install one of those on every node, as with `pip install 'ray=={newest}.*'`. "
+            "One worker with no cluster.address needs no Ray"
+        )
 
 
 def _set_environment(request: RayRequest) -> None:
@@ -61,6 +77,7 @@ def _set_environment(request: RayRequest) -> None:
         _UNWATCHED,
         PYTHONUSERBASE=site.getuserbase(),
         HOME=request.scratch,
+        RAY_TMPDIR=request.scratch,
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this binds everything to loopback
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_MODE="token",

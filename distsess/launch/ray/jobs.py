@@ -1,35 +1,32 @@
-"""Runs a command on a Ray cluster through its Jobs API, in a copy of the current folder."""
+"""Runs a command on a Ray cluster through its Jobs API, and follows its log."""
 
 import asyncio
 import http.client
 import logging
 import os
-import sysconfig
+import re
 import urllib.error
 import urllib.request
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-from ray._private import ray_constants
-from ray._private.runtime_env import packaging
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from distsess.errors import InputError, RunError
 
 CONNECT_SECONDS = 10
-_NEVER_SHIPPED = [".env*", "*.env"]  # on top of Ray's own list; they are where people keep keys
 
 
 @dataclass
 class SubmittedJob:
     client: JobSubmissionClient
     id: str
+    verbose: bool = False
     characters_shown: int = 0
 
     def follow(self, show: Callable[[str], None]) -> int | None:
@@ -50,8 +47,17 @@ class SubmittedJob:
         if info.status == JobStatus.STOPPED:
             return None
         if info.driver_exit_code is None:
-            raise RunError(f"job {self.id} failed: {info.message}")
+            raise RunError(f"job {self.id} failed: {self._cause(info.message or '')}")
         return int(info.driver_exit_code)
+
+    def _cause(self, message: str) -> str:
+        """Ray buries pip's words in a traceback. Its last warning tells why an index failed."""
+        errors = re.findall(r"^\s*ERROR: (.*)", message, re.MULTILINE)
+        warnings = re.findall(r"^\s*WARNING: (.*)", message, re.MULTILINE)
+        if self.verbose or not errors:
+            return message
+        said = ". ".join(line.rstrip(".") for line in [*warnings[-1:], *dict.fromkeys(errors)])
+        return f"--pip: {said}. --verbose shows more"
 
     def stop(self) -> None:
         with self._connected():
@@ -70,26 +76,18 @@ class SubmittedJob:
 
 
 def submit(
-    address: str, name: str, entrypoint: str, environment: Mapping[str, str]
+    address: str, job_id: str, entrypoint: str, runtime: Mapping[str, Any], verbose: bool = False
 ) -> SubmittedJob:
+    """`runtime` is Ray's runtime environment."""
     url = _dashboard_url(address)
-    _check_size(Path.cwd())
     _check_that_ray_answers(url)
     # Ray's client lets these two override the address that it is given.
     for variable in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
         os.environ.pop(variable, None)
-    # A Ray that was started from this environment without activating it lacks it on its PATH.
-    path = f"${{PATH}}:{sysconfig.get_path('scripts')}"
-    runtime = {
-        "working_dir": str(Path.cwd()),
-        "excludes": _NEVER_SHIPPED,
-        "env_vars": {**environment, "PATH": path},
-    }
     try:
         client = JobSubmissionClient(url)
-        job_id = f"{name}-{os.urandom(3).hex()}"
-        with _quiet():
-            client.submit_job(entrypoint=entrypoint, submission_id=job_id, runtime_env=runtime)
+        with nullcontext() if verbose else _quiet():
+            client.submit_job(entrypoint=entrypoint, submission_id=job_id, runtime_env={**runtime})
     except AuthenticationError:
         raise InputError(
             f"{url}: the token is missing or wrong. Put the cluster's token in RAY_AUTH_TOKEN, "
@@ -97,7 +95,7 @@ def submit(
         ) from None
     except (OSError, RuntimeError) as error:
         raise RunError(f"{url} did not take the job: {error}") from None
-    return SubmittedJob(client, job_id)
+    return SubmittedJob(client, job_id, verbose)
 
 
 def _dashboard_url(address: str) -> str:
@@ -130,31 +128,6 @@ def _check_that_ray_answers(url: str) -> None:
         raise InputError(f"cannot reach {url}: {reason}; {hint}") from None
     if not is_ray:
         raise InputError(f"{url} answers, but not as Ray's Jobs API; {hint}")
-
-
-def _check_size(folder: Path) -> None:
-    """Ray would hash, zip and send a whole data set before finding it too large."""
-    sizes: Counter[str] = Counter()
-    limit = ray_constants.DASHBOARD_CLIENT_MAX_SIZE
-
-    def add(path: Path) -> None:
-        if path.is_file():
-            sizes[path.relative_to(folder).parts[0]] += path.stat().st_size
-        if sizes.total() > limit:
-            raise InputError(
-                f"the current folder is sent with the job, and holds more than the limit of "
-                f"{limit // 2**20} MiB. Name large things such as {sizes.most_common(1)[0][0]!r} "
-                "in a .rayignore file, and read data from storage that the nodes share"
-            )
-
-    excluded = [*ray_constants.get_runtime_env_default_excludes(), *_NEVER_SHIPPED]
-    use_gitignore = os.environ.get(ray_constants.RAY_RUNTIME_ENV_IGNORE_GITIGNORE) != "1"
-    try:
-        with _quiet():
-            skip = [packaging._get_excludes(folder, excluded)]
-            packaging._dir_travel(folder, skip, add, use_gitignore)
-    except OSError as error:
-        raise InputError(f"{error.filename}: cannot be sent: {error.strerror}") from None
 
 
 @contextmanager

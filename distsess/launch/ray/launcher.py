@@ -19,17 +19,16 @@ import psutil
 import distsess
 from distsess.children import Child, GoneError, local_cores
 from distsess.config.keys import ClusterConfig
-from distsess.control.events import Event, Started
-from distsess.control.roster import Lost, OutOfRestarts, Waiting
+from distsess.control.events import Event
 from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
 from distsess.formats.parallel import Spread
+from distsess.launch.desk import Desk, deliver
 from distsess.launch.interrupts import Interrupts
-from distsess.launch.messages import Stopping, deliver
 from distsess.launch.processes import local_threads
-from distsess.launch.ray.relay import Failed, RayRequest
+from distsess.launch.ray.relay import Failed, RayRequest, threads_of
 from distsess.launch.remote import pack
-from distsess.launch.watchdog import MARGIN, Pulse, Pulses
+from distsess.launch.watchdog import MARGIN
 from distsess.worker.job import Job
 
 logger = logging.getLogger("distsess")
@@ -81,13 +80,13 @@ class RayLauncher:
                     failed.append(message.index)
                 elif message is None or isinstance(message, tuple):
                     yield message
-                elif deliver(message, show=lambda event: None):
+                elif deliver(message):
                     return failed
 
     def _join(self, cluster: ClusterConfig, trains: bool = True) -> Child:
         child = self._start(cluster, trains)
         try:
-            deliver(self._receive(child, CONNECT_SECONDS), show=lambda ready: None)
+            deliver(self._receive(child, CONNECT_SECONDS))
         except TimeoutError:
             raise InputError(
                 f"cluster.address: no Ray cluster answers at {cluster.address}"
@@ -100,26 +99,20 @@ class RayLauncher:
         logger.info("Starting %s workers on %s", count, cluster.address or "this machine")
         child = self._child or self._start(cluster)
         child.send(pack(job))
-        pulses = Pulses(cluster.timeout.amount)
-        with interrupts.watching(pulses.latest, cluster):
-            self._listen(child, cluster, show, interrupts, pulses)
+        desk = Desk(cluster, show, interrupts)
+        with desk.watching():
+            self._listen(child, cluster, desk, interrupts)
 
     def _listen(
-        self,
-        child: Child,
-        cluster: ClusterConfig,
-        show: Callable[[Event], None],
-        interrupts: Interrupts,
-        pulses: Pulses,
+        self, child: Child, cluster: ClusterConfig, desk: Desk, interrupts: Interrupts
     ) -> None:
-        training = told = False
-        explained: dict[str, str] = {}
+        told = False
         waiting_since = heard = time.monotonic()
-        while training or not interrupts.reason:  # with no workers there is nothing to save
+        while desk.has_workers or not interrupts.reason:  # with none there is nothing to save
             if interrupts.reason and not told:
                 told = True
                 child.send(interrupts.reason)
-            if training:
+            if desk.has_workers:
                 waiting_since = time.monotonic()
             elif time.monotonic() - waiting_since > _SECONDS_BETWEEN_REMINDERS:
                 logger.info("Still waiting for workers. --verbose shows Ray's log.")
@@ -129,30 +122,7 @@ class RayLauncher:
                 _refuse_long_silence(cluster, silence)
                 continue
             message, heard = self._receive(child), time.monotonic()
-            match message:
-                case None:
-                    continue
-                case Pulse():
-                    pulses.hear(message)
-                    continue
-                case Stopping(reason):
-                    interrupts.ask(reason)
-                    continue
-                case Started():
-                    training = True
-                    pulses.forget(from_rank=message.workers)
-                case Waiting():
-                    training = False
-                    pulses.forget()
-                case Lost(why):
-                    message = pulses.explain(message)
-                    explained = {why: message.why}
-                case OutOfRestarts(why):
-                    raise RunError(
-                        f"workers were lost more than cluster.max_restarts "
-                        f"({cluster.max_restarts}) times. The last: {explained.get(why, why)}"
-                    )
-            if deliver(message, show):
+            if desk.hear(message):
                 # A shared cluster should see the job end in good order.
                 self._grace = 3.0 if cluster.address else 0.0
                 return
@@ -171,13 +141,12 @@ class RayLauncher:
         with (self._scratch / "driver.log").open("wb") as log:
             output = 2 if self._verbose else log
             self._child = child = Child.spawn(_DRIVER, environment, output, self._scratch)
-        joined_threads = 1 if cluster.threads == "auto" else cluster.threads
         child.send(
             RayRequest(
                 address=cluster.address,
                 fewest=cluster.fewest,
                 most=cluster.most,
-                threads=joined_threads if cluster.address else local_threads(cluster),
+                threads=threads_of(cluster) if cluster.address else local_threads(cluster),
                 device=cluster.device,
                 local_gpus=0 if cluster.address else local_gpus(cluster.device),
                 max_restarts=cluster.max_restarts,

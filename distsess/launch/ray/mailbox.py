@@ -66,10 +66,11 @@ class Mailbox:
         self._interrupt = Interrupt(reason)
         self._tell_all(self._interrupt)
 
-    async def drain(self, nodes: set[str]) -> None:
-        """These nodes have been given notice."""
+    async def drain(self, nodes: set[str], with_driver: bool = False) -> None:
+        """These nodes have been given notice. The driver's takes the whole run with it."""
         self._draining |= nodes
-        if doomed := [recruit for recruit in self._slots.values() if recruit.node in nodes]:
+        doomed = [recruit for recruit in self._slots.values() if recruit.node in nodes]
+        if doomed or with_driver:
             self._tell_all(CommitNow())
         for recruit in doomed:
             self._roster.give_notice(recruit.member)

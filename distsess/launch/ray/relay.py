@@ -4,7 +4,10 @@ It imports neither Ray nor torch, since the session and the mailbox's actor both
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distsess.config.keys import ClusterConfig
 
 
 @dataclass(frozen=True)
@@ -68,5 +71,6 @@ class Berth:
     is_late: bool
 
 
-def member_name(slot: int, actor_id: str) -> str:
-    return f"{slot:06}-{actor_id}"
+def threads_of(cluster: "ClusterConfig") -> int:
+    """The CPUs that one worker asks of a cluster that it joins."""
+    return 1 if cluster.threads == "auto" else cluster.threads

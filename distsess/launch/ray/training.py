@@ -1,5 +1,6 @@
 """Runs Ray Train in the driving process, and passes messages to and from its workers."""
 
+import logging
 import pickle
 import signal
 import threading
@@ -8,20 +9,22 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
-from ray.train import get_context
-
-# `ray.train` exports the same classes, but with the types of its first version.
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
-from ray.train.v2.api.exceptions import ControllerError
+import ray.train
+from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distsess.children import Parent
+from distsess.control.roster import member_name
+from distsess.errors import one_line
+from distsess.launch.messages import Notice
 from distsess.launch.ray.cluster import NODE_CHECK_SECONDS, NodeWatch, connect
+from distsess.launch.ray.internals import ReplacementError, ReplicasConfig, Steering, Trainer
 from distsess.launch.ray.mailbox import Mailbox
-from distsess.launch.ray.relay import Berth, Placement, RayRequest, member_name
-from distsess.launch.ray.steering import ReplacementError, ReplicasConfig, Steering, Trainer
+from distsess.launch.ray.relay import Berth, Placement, RayRequest
 from distsess.launch.watchdog import MARGIN, Pulse, end_process_after
 
+_TRAIN: Any = ray.train
+"""What it exports has the types of its first version."""
 _GROWTH_CHECK_SECONDS = 5.0
 _IMPORT_SECONDS = 120.0
 """A timeout that suits the steps may be far too short for loading torch."""
@@ -52,16 +55,16 @@ def train(request: RayRequest, home: str | None, parent: Parent) -> None:
             _train_worker,
             train_loop_config=arguments,
             backend_config=ReplicasConfig(),
-            scaling_config=ScalingConfig(
+            scaling_config=_TRAIN.ScalingConfig(
                 num_workers=(request.fewest, request.most) if elastic else request.most,
                 use_gpu=resources["GPU"] > 0,
                 resources_per_worker={kind: need for kind, need in resources.items() if need},
                 elastic_resize_monitor_interval_s=_GROWTH_CHECK_SECONDS,
             ),
             # Ray stores nothing of ours: the run folder's manifest alone says where to resume.
-            run_config=RunConfig(  # type: ignore[arg-type]  # Ray annotates it with the V1 class
+            run_config=_TRAIN.RunConfig(
                 storage_path=request.scratch,
-                failure_config=FailureConfig(max_failures=-1),  # the roster counts them
+                failure_config=_TRAIN.FailureConfig(max_failures=-1),  # the roster counts them
                 callbacks=[steering],
                 worker_runtime_env={"env_vars": _ALL_GPUS},
             ),
@@ -70,7 +73,8 @@ def train(request: RayRequest, home: str | None, parent: Parent) -> None:
     fitted: Future[None] = Future()
     fitted.add_done_callback(lambda _: mailbox.wake.remote())
     threading.Thread(target=lambda: mailbox.stop.remote(parent.receive()), daemon=True).start()
-    threading.Thread(target=_fit, args=(trainer, fitted), daemon=True).start()
+    fitting = trainer, fitted, parent.send, request.max_restarts
+    threading.Thread(target=_fit, args=fitting, daemon=True).start()
     _pass_messages(mailbox, parent, fitted, None if embedded else NodeWatch(parent.send, elastic))
     fitted.result()
 
@@ -87,15 +91,26 @@ def _open_mailbox(request: RayRequest) -> Any:
     return mailbox
 
 
-def _fit(trainer: Callable[[], Trainer], fitted: Future[None]) -> None:
+def _fit(
+    trainer: Callable[[], Trainer],
+    fitted: Future[None],
+    send: Callable[[Notice], None],
+    false_starts_left: int,
+) -> None:
     try:
         while not fitted.done():
             try:
                 trainer().fit()
                 fitted.set_result(None)
-            except ControllerError as error:
-                if not isinstance(error.controller_failure, ReplacementError):
+            except _TRAIN.ControllerError as error:
+                cause = error.controller_failure
+                # Before 2.61, Ray gives up if a worker dies while it is handed its function.
+                if isinstance(cause, RayActorError) and false_starts_left:
+                    false_starts_left -= 1
+                elif not isinstance(cause, ReplacementError):
                     raise
+                text = "Ray could not start a worker, so all are restarted"
+                send(Notice(logging.WARNING, f"{text}: {one_line(cause)}"))
     except BaseException as error:
         fitted.set_exception(error)
 
@@ -110,7 +125,7 @@ def _pass_messages(
         collected = mailbox.collect.remote()
         while watch:
             if draining := watch.look(has_workers):
-                mailbox.drain.remote(draining)
+                mailbox.drain.remote(draining, ray.get_runtime_context().get_node_id() in draining)
             if ray.wait([collected], timeout=NODE_CHECK_SECONDS)[0]:
                 break
         for message in ray.get(collected):
@@ -121,7 +136,7 @@ def _pass_messages(
 def _train_worker(arguments: dict[str, Any]) -> None:
     placement, mailbox = arguments["placement"], arguments["mailbox"]
     end_process_after(max(placement.timeout, _IMPORT_SECONDS))
-    slot = get_context().get_world_rank()
+    slot = _TRAIN.get_context().get_world_rank()
     member = member_name(slot, ray.get_runtime_context().get_actor_id() or "")
     berth: Berth = ray.get(mailbox.berth.remote(member, slot))
     if not berth.is_late:

@@ -1,18 +1,23 @@
-"""What runs inside Ray Train's controller. Every use of its internals is here.
+"""Every use of Ray that is not public. tests/launch/test_ray_internals.py says what each needs.
 
-With replica groups the controller replaces a dead worker and leaves the others be. Left to itself
-it then blocks until there is room, fails if a second worker is dead too, and shrinks a range by
-restarting everyone. So it is shown one dead worker at a time, once that one's place has room.
+Most of it runs inside Ray Train's controller. With replica groups that replaces a dead worker and
+leaves the others be. Left to itself it then blocks until there is room, fails if a second worker
+is dead too, and shrinks a range by restarting everyone. So it is shown one dead worker at a time,
+once that one's place has room.
 """
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
+from ray._private.state import state as cluster_state
+from ray.exceptions import RayActorError
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2._internal.execution.callback import (
     ControllerCallback,
     ReplicaGroupCallback,
@@ -27,19 +32,53 @@ from ray.train.v2._internal.execution.worker_group import WorkerStatus
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from distsess.errors import one_line
-from distsess.launch.ray.relay import Recruit, member_name
+from distsess.control.roster import member_name
+from distsess.errors import RunError, one_line
+from distsess.launch.ray.relay import Recruit
 
 _SECONDS_TO_FIND_ROOM = 3.0
 """After this a range goes on without the place, until it has room again."""
 _SECONDS_TO_REPLACE = 60.0
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _IDLE_SECONDS = 0.5, 0.1
+_KEEPER = "AutoscalingCoordinator"
+_PRIVATE_HOOKS = {"_initialize_and_run_controller"}
+_Class = TypeVar("_Class", bound=type)
+
+
+def draining_nodes() -> set[str]:
+    """Replica groups turn off the watcher behind `ray.train.get_preemption_info`."""
+    return set(cluster_state.get_draining_nodes())
+
+
+def autoscaled_nodes() -> list[tuple[dict[str, Any], float]]:
+    """Each kind of node's resources, with how many there can be. Empty with no autoscaler."""
+    config = cluster_state.get_cluster_config()
+    return [
+        (dict(group.resources), math.inf if group.max_count < 0 else group.max_count)
+        for group in (config.node_group_configs if config else ())
+    ]
+
+
+def refresh_list_of_nodes() -> Any:
+    """Begins the call and returns it. Raises ValueError until Ray Train has made that list."""
+    keeper: Any = ray.get_actor(_KEEPER, namespace=_KEEPER)
+    return keeper._tick.remote()
+
+
+def _overriding(kind: _Class) -> _Class:
+    """Python would accept a hook that Ray has renamed, and it would never be called."""
+    for name in vars(kind):
+        is_hook = not name.startswith("_") or name in _PRIVATE_HOOKS
+        if is_hook and not any(hasattr(base, name) for base in kind.__bases__):
+            raise RunError(f"Ray {ray.__version__} has no {name}, which distsess needs")
+    return kind
 
 
 class ReplacementError(Exception):
     """It ends Ray's controller, once the survivors have committed. A new one can go on."""
 
 
+@_overriding
 class Trainer(DataParallelTrainer):
     """Not TorchTrainer: its rendezvous store listens on every interface, outside Ray's token."""
 
@@ -49,6 +88,7 @@ class Trainer(DataParallelTrainer):
         return super()._initialize_and_run_controller(**parts)
 
 
+@_overriding
 class _OnlyGrowing(ElasticScalingPolicy):
     """Survivors go on in place, so a restart is worth its time only for more workers."""
 
@@ -62,23 +102,33 @@ class _OnlyGrowing(ElasticScalingPolicy):
         grows = isinstance(decision, ResizeDecision) and decision.num_workers > running
         return decision if grows else NoopDecision()
 
+    def make_decision_for_non_running_worker_group(self) -> Any:
+        decision = super().make_decision_for_non_running_worker_group()
+        if isinstance(decision, NoopDecision):  # before 2.61 Ray asks again at once, for days
+            time.sleep(_IDLE_SECONDS)
+        return decision
 
+
+@_overriding
 class _Replicas(Backend):
     has_replica_groups = True
 
 
+@_overriding
 class ReplicasConfig(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _Replicas
 
 
+@_overriding
 class Steering(WorkerGroupCallback, ReplicaGroupCallback, ControllerCallback):
     """Tells the mailbox who comes and goes. `fewest` is given for a range."""
 
     def __init__(self, mailbox: Any, fewest: int | None) -> None:
         self._mailbox, self._fewest = mailbox, fewest
         self._replacing: int | None = None
+        self._bundles: Any = None
 
     def after_worker_group_start(self, worker_group: Any) -> None:
         self._group, self._expected = worker_group, len(worker_group)
@@ -102,6 +152,10 @@ class Steering(WorkerGroupCallback, ReplicaGroupCallback, ControllerCallback):
                     self._report(worker, status.error)
         for probe, _ in self._probes.values():
             ray.cancel(probe)
+
+    async def before_controller_shutdown(self) -> None:
+        if self._bundles:  # before 2.61, a group that fails as it starts keeps its room for ever
+            ray.util.remove_placement_group(self._bundles)
 
     def after_worker_group_poll_status(self, worker_group_status: Any) -> None:
         statuses, errors = worker_group_status.worker_statuses, worker_group_status.errors
@@ -148,9 +202,12 @@ class Steering(WorkerGroupCallback, ReplicaGroupCallback, ControllerCallback):
         ray.get(self._mailbox.hire.remote(recruits))
 
     def _report(self, worker: Any, error: Exception) -> None:
-        death = getattr(error, "health_check_failure", None)
+        death = None
+        if isinstance(error, WorkerHealthCheckFailedError):
+            death = error.health_check_failure
         why = "its process has ended" if death else one_line(error)
-        self._mailbox.lose.remote(_name(worker), why, getattr(death, "preempted", False))
+        preempted = isinstance(death, RayActorError) and death.preempted
+        self._mailbox.lose.remote(_name(worker), why, preempted)
 
     def _bury(self, slot: int, error: Exception) -> None:
         worker = self._group.get_workers()[slot]
