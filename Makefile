@@ -3,15 +3,29 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 CLUSTER_TESTS := $(BIN)/pytest --quiet -m cluster --durations=15
 # These have networks of their own, so they can run beside the tests on loopback.
-IN_NAMESPACES := tests/deploy/test_submit.py tests/launch/test_nodes.py
+IN_NAMESPACES := tests/deploy/test_submit.py tests/launch/test_nodes.py tests/launch/environment
 # These hold the product to a number of seconds, so they get a core to themselves.
 TIMED := tests/launch/test_signals.py tests/tracking/test_outages.py \
 	tests/tracking/test_tracked_runs.py
 # These keep at most the other core busy.
 ON_ONE_CORE := tests/store tests/test_limits.py
+# These pass on each version of Ray that pyproject.toml allows.
+ON_EACH_RAY := tests/launch/test_ray_internals.py \
+	tests/deploy/test_packages.py tests/deploy/test_variables.py \
+	$(addprefix tests/launch/test_embedded_ray.py::test_, \
+		it_stays_on_loopback_behind_a_token_and_dies_with_its_driver \
+		a_worker_that_dies_as_it_starts_does_not_end_the_run \
+		a_run_outlives_each_worker_calls_nothing_outside_and_leaves_nothing) \
+	$(addprefix tests/launch/test_nodes.py::test_, \
+		a_cluster_of_another_version_is_refused_with_both_versions \
+		a_run_outlives_its_nodes_and_ends_with_the_same_weights) \
+	$(addprefix tests/deploy/test_submit.py::test_, \
+		a_submitted_run_saves_on_ctrl_c_and_a_manifests_entrypoint_finishes_it \
+		a_manifests_job_is_stopped_by_bad_input_since_kuberay_would_retry_a_failed_one \
+		packages_and_variables_reach_the_driver_and_every_worker)
 
 .PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store lint tools \
-	gpu-check
+	gpu-check test-ray image image-check
 
 demo: .venv/installed
 	$(BIN)/distsess demo
@@ -39,6 +53,11 @@ test-timed: .venv/installed-dev
 test-store: .venv/installed-dev
 	$(CLUSTER_TESTS) $(ON_ONE_CORE)
 
+# As in `make test-ray RAY=2.59.0`.
+test-ray: build/ray-$(RAY)/installed
+	$(<D)/bin/ray --version
+	$(<D)/bin/python -m pytest --quiet --durations=8 $(ON_EACH_RAY)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -48,6 +67,18 @@ lint: .venv/installed-dev
 # In the caller's own Python, since that is where a torch that suits the GPUs is.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(OPTIONS)
+
+IMAGE ?= distsess:latest
+BUILDAH ?= buildah
+
+image:
+	$(BUILDAH) build --layers --file deploy/Dockerfile --tag $(IMAGE) \
+		$(if $(BASE),--build-arg BASE=$(BASE)) \
+		$(if $(TORCH_INDEX),--build-arg TORCH_INDEX=$(TORCH_INDEX)) $(OPTIONS) .
+
+image-check:
+	container=$$($(BUILDAH) from --pull-never $(IMAGE)) && trap '$(BUILDAH) rm $$container' EXIT && \
+		$(BUILDAH) run $(OPTIONS) $$container python -c "$$(cat deploy/check_image.py)"
 
 # The S3 and Kubernetes servers. Without them, the tests that use them skip.
 tools: .tools/bin/weed
@@ -68,3 +99,10 @@ $(BIN)/pip:
 	@echo "Installing into .venv; the first time takes a few minutes"
 	$(PIP) --editable ".[dev]"
 	@touch $@ .venv/installed
+
+# Another Ray, in a thin environment that finds everything else in .venv.
+build/ray-%/installed: .venv/installed-dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	echo $(CURDIR)/.venv/lib/*/site-packages >"$$(echo $(@D)/lib/*/site-packages)/shared.pth"
+	$(@D)/bin/python -m pip install --quiet --editable . "ray[train,default]==$*"
+	@touch $@

@@ -1,8 +1,8 @@
 """Child processes that exchange messages with their parent, and never outlive it.
 
-Each has a session of its own and ignores SIGINT and SIGTERM, since it may have work to do after a
-Ctrl-C: the parent decides when it ends. Messages go through a socket pair, apart from any output.
-The end of that link tells either side that the other is gone, however it died.
+Each has a session of its own and ignores the signals that stop a run, since it may have work to do
+after a Ctrl-C: the parent decides when it ends. Messages go through a socket pair, apart from any
+output. The end of that link tells either side that the other is gone, however it died.
 """
 
 import ctypes
@@ -29,20 +29,66 @@ from weakref import WeakSet
 
 import psutil
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+"""A supervisor may send one to every process of a job."""
 _SECONDS_TO_EXIT = 5.0
 _PR_SET_PDEATHSIG = 1
 
 
 class GoneError(Exception):
-    """The child has ended. A negative `status` is the signal that it got."""
+    """The other process has ended. A negative `status` is the signal that it got."""
 
     def __init__(self, status: int | None) -> None:
-        how = f"got signal {-status}" if status and status < 0 else "ended"
-        super().__init__(f"its helper process {how}")
+        self.how = f"got signal {-status}" if status and status < 0 else "ended"
+        super().__init__(f"its helper process {self.how}")
         self.status = status
 
 
-class Child:
+class Line:
+    """One end of a link to another process. Any thread may send."""
+
+    def __init__(self, link: Connection) -> None:
+        self._link, self._sending, self._receiving = link, threading.RLock(), threading.RLock()
+        _links.add(link)
+
+    def fileno(self) -> int:
+        """Readable when `receive` would not block."""
+        return self._link.fileno()
+
+    def send(self, message: Any) -> None:
+        """A death is left for `receive` to report, after the other's last words."""
+        pickled = pickle.dumps(message)
+        with self._sending, suppress(OSError):
+            self._link.send_bytes(pickled)
+
+    def receive(self, seconds: float | None = None) -> Any:
+        """Raises `GoneError`, or `TimeoutError` after `seconds`."""
+        with self._receiving:
+            try:
+                pickled = self._link.recv_bytes() if self._link.poll(seconds) else None
+            except (EOFError, OSError):
+                raise self._gone() from None
+        if pickled is None:
+            raise TimeoutError
+        return pickle.loads(pickled)
+
+    def kill(self) -> None:
+        """Both ends then find the other gone. Any thread may call it."""
+        with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as link:
+            link.shutdown(socket.SHUT_RDWR)
+
+    def hang_up(self, seconds: float = _SECONDS_TO_EXIT) -> None:
+        Line.kill(self)  # wakes any thread that is sending or receiving
+        if self._receiving.acquire(timeout=seconds):
+            with self._sending:
+                self._link.close()
+            self._receiving.release()
+
+    def _gone(self) -> GoneError:
+        return GoneError(None)
+
+
+class Child(Line):
     """The parent's end. The three ways to start one each call `main(parent: Parent)` in it.
 
     A `scratch` folder goes when the child does, whichever side is the last to live.
@@ -53,7 +99,6 @@ class Child:
 
     def __init__(self, scratch: Path | None) -> None:
         self._scratch = scratch
-        self._sending, self._receiving = threading.RLock(), threading.RLock()
 
     @classmethod
     def spawn(
@@ -107,8 +152,8 @@ class Child:
     @contextmanager
     def _starting(self) -> Iterator[Connection]:
         with _no_other_fork:
-            self._link, theirs = multiprocessing.Pipe()
-            _links.add(self._link)
+            ours, theirs = multiprocessing.Pipe()
+            super().__init__(ours)
             with theirs:
                 try:
                     yield theirs
@@ -119,27 +164,6 @@ class Child:
         self._process = None
         with suppress(psutil.Error):  # unlike an id, this is never taken for a later process
             self._process = psutil.Process(self.pid)
-
-    def fileno(self) -> int:
-        """Readable when `receive` would not block."""
-        return self._link.fileno()
-
-    def send(self, message: Any) -> None:
-        """A death is left for `receive` to report, after the child's last words."""
-        pickled = pickle.dumps(message)
-        with self._sending, suppress(OSError):
-            self._link.send_bytes(pickled)
-
-    def receive(self, seconds: float | None = None) -> Any:
-        """Raises `GoneError`, or `TimeoutError` after `seconds`."""
-        with self._receiving:
-            try:
-                pickled = self._link.recv_bytes() if self._link.poll(seconds) else None
-            except (EOFError, OSError):
-                raise GoneError(self._status(_SECONDS_TO_EXIT)) from None
-        if pickled is None:
-            raise TimeoutError
-        return pickle.loads(pickled)
 
     def kill(self) -> None:
         """Ends the child and its descendants at once. Any thread may call it."""
@@ -155,14 +179,12 @@ class Child:
         if grace:
             self._status(grace)
         self.kill()
-        with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as link:
-            link.shutdown(socket.SHUT_RDWR)  # wakes any thread that is sending or receiving
+        self.hang_up(max(0, deadline - time.monotonic()))
         self._status(max(0, deadline - time.monotonic()))
-        if self._receiving.acquire(timeout=max(0, deadline - time.monotonic())):
-            with self._sending:
-                self._link.close()
-            self._receiving.release()
         _remove(self._scratch)
+
+    def _gone(self) -> GoneError:
+        return GoneError(self._status(_SECONDS_TO_EXIT))
 
     def _status(self, seconds: float) -> int | None:
         with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
@@ -177,7 +199,7 @@ class Parent:
         self._link, self._scratch, self._sending = link, scratch, threading.Lock()
         self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         _links.add(link)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=self._listen, name="distsess-parent", daemon=True).start()
 

@@ -1,6 +1,7 @@
 """Failures that are explained in a sentence rather than a traceback."""
 
 import difflib
+import os
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -44,7 +45,15 @@ def users_traceback(error: BaseException) -> str:
     ours = [i for i, at in enumerate(report.stack) if Path(at.filename).is_relative_to(package)]
     if ours and ours[-1] + 1 < len(report.stack):
         report.stack = traceback.StackSummary.from_list(report.stack[ours[-1] + 1 :])
-    return redact("".join(report.format()).rstrip())
+    hint = how_to_install() if isinstance(error, ModuleNotFoundError) else ""
+    return redact("".join(report.format()).rstrip() + hint)
+
+
+def how_to_install() -> str:
+    """The end of a sentence about a missing module. Outside a Ray job it goes without saying."""
+    if {"DISTSESS_JOB", "RAY_JOB_CONFIG_JSON_ENV_VAR"} & os.environ.keys():
+        return "; install it on every node, or name its package with `distsess submit --pip`"
+    return ""
 
 
 def one_line(error: BaseException) -> str:

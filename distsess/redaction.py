@@ -203,6 +203,11 @@ def is_secret(path: Sequence[str], value: Any) -> bool:
     return kind is _Name.CREDENTIAL or _looks_like_a_credential(value)
 
 
+def is_secret_variable(name: str, value: str) -> bool:
+    """A variable named ACME_TOKEN is hardly ever a model's argument."""
+    return _kind_of([name]) >= _Name.AMBIGUOUS or is_secret([name], value)
+
+
 def _looks_like_a_credential(text: str) -> bool:
     return len(text.split()) == 1 and bool(_PART_OF_A_CREDENTIAL.search(text))
 
@@ -275,8 +280,7 @@ def _variables_in(text: str) -> Iterator[str]:
         for name, value in os.environ.items():
             if len(value) < SHORTEST_VARIABLE or value not in text:
                 continue
-            # A variable named ACME_TOKEN is hardly ever a model's argument.
-            secret = _kind_of([name]) >= _Name.AMBIGUOUS or is_secret([name], value)
+            secret = is_secret_variable(name, value)
             # PWD and GOOGLE_APPLICATION_CREDENTIALS hold paths.
             if secret and not (value.startswith("/") and os.path.exists(value)):  # noqa: PTH110
                 yield value

@@ -40,6 +40,7 @@ PARALLEL_PARTS = 8
 _GAP_BYTES = 16 * 1024  # reading this much in vain costs less than another request
 _TRIES = 5  # for a request that was answered, but whose bytes did not arrive
 _ANSWERS = {404, 412, 416}  # no such object; it exists already; it is shorter than that
+_LOST = CannotConnectError, HTTPClientError
 # Those that pyarrow's S3 URIs may have. The last five change nothing here.
 _OPTIONS = (
     "region",
@@ -104,6 +105,16 @@ class Bucket:
         with _as_os_error():
             page = self._client.list_objects_v2(Bucket=self.name, Prefix=prefix, MaxKeys=1)
         return next((entry["Key"] for entry in page.get("Contents", ())), None)
+
+    def is_down(self) -> bool:
+        """A store that refuses a request is not: it has answered."""
+        try:
+            self._client.list_objects_v2(Bucket=self.name, Prefix=self.key, MaxKeys=1)
+        except ClientError as error:
+            return _may_pass(error.response["ResponseMetadata"]["HTTPStatusCode"])
+        except (BotoCoreError, OSError) as error:
+            return isinstance(error, _LOST)
+        return False
 
     def stat(self, key: str) -> Stat:
         with _as_os_error():
@@ -221,13 +232,13 @@ class Bucket:
     ) -> Any:
         """botocore asks this after each request: the seconds until its next try, or None."""
         status, context = response and response[0].status_code, request_dict["context"]
-        lost = isinstance(caught_exception, CannotConnectError | HTTPClientError)
+        lost = isinstance(caught_exception, _LOST)
         if not lost and (not status or status < 400 or status in _ANSWERS):
             return None
         if status == 403 and operation.name in ("GetObject", "HeadObject"):
             self._refuse_if_missing(context["input_params"]["Key"])
         # Until a write has gone through, a refusal most likely means wrong credentials.
-        passing = lost or status >= 500 or status in (408, 409, 429) or self._may_write
+        passing = lost or _may_pass(status) or self._may_write
         patient = self._patient and passing and operation.name != "AbortMultipartUpload"
         failing = time.monotonic() - context.setdefault("first_failure", time.monotonic())
         if attempts > 1 and failing >= (OUTAGE_SECONDS if patient else BRIEF_SECONDS):
@@ -255,6 +266,10 @@ class Bucket:
 
 class _PastTheEndError(OSError):
     pass
+
+
+def _may_pass(status: int) -> bool:
+    return status >= 500 or status in (408, 409, 429)
 
 
 def _version(described: Any) -> str:

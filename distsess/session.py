@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from distsess.bookkeeper import Bookkeeper
 from distsess.config.keys import Config
@@ -12,10 +13,12 @@ from distsess.control.result import Result
 from distsess.control.roster import Lost, Waiting
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task
-from distsess.errors import ExplainedError, InputError, one_line
+from distsess.errors import ExplainedError, one_line
 from distsess.feed.seeding import borrowed_generators
 from distsess.formats.parallel import spreading_over
 from distsess.launch.choice import Launcher, cluster_for_shards, launcher_for
+from distsess.launch.environment.launcher import Gathered, train_together
+from distsess.launch.environment.place import advising_on_slurm, find_place, repeaters
 from distsess.launch.interrupts import Interrupts
 from distsess.planning.attributes import noting_own_changes
 from distsess.planning.prepare import Prepared, prepare
@@ -26,7 +29,8 @@ from distsess.store.aside import set_aside
 from distsess.store.folder import Folder
 from distsess.store.history import encode_event
 from distsess.store.journal import stored
-from distsess.store.lease import Lease, refuse_if_held
+from distsess.store.launch_note import note_launch
+from distsess.store.lease import Lease, TakenError, refuse_if_held
 from distsess.store.manifest import Manifest, Stamp, encode_manifest, list_commits
 from distsess.store.record import read_run
 from distsess.store.recovery import recover
@@ -35,10 +39,6 @@ from distsess.tracking.console import Console
 from distsess.worker.mirroring import catch_up
 
 logger = logging.getLogger("distsess")
-
-
-class _OvertakenError(InputError):
-    pass
 
 
 class TrainingSession:
@@ -55,6 +55,8 @@ class TrainingSession:
         self.hooks = list(hooks)
         self._since: float | None = None
         """When the command line began, so that its imports count as starting."""
+        self._follows = False
+        """Another process is rank 0, and prints the result."""
 
     def train(
         self,
@@ -70,19 +72,39 @@ class TrainingSession:
         writes a torch profiler trace, and `verbose` shows Ray's own log.
         Raises `InputError`, `RunError` or the task's own exception.
         """
-        with borrowed_generators(), Console(self.config.tracking.every) as console:
-            console.opened = self._since or console.opened
-            cluster = with_environment(self.config, None).cluster
-            with spreading_over(cluster_for_shards(cluster, verbose)):
-                prepared = prepare(self.config, self.task, self.callbacks, fresh, amend, self.hooks)
-            prepared = replace(prepared, job=replace(prepared.job, profile=profile))
-            return run(prepared, launcher_for(prepared.job.plan.config.cluster, verbose), console)
+
+        def drive(config: Config, gathered: Gathered | None = None) -> Result:
+            with Console(config.tracking.every) as console:
+                console.opened = self._since or console.opened
+                given = self.task, self.callbacks, fresh, amend, self.hooks
+                known = gathered.repeaters if gathered else repeaters()
+                cluster = with_environment(config, None).cluster
+                with spreading_over(cluster_for_shards(cluster, verbose)):
+                    prepared = prepare(config, *given, repeaters=known)
+                prepared = replace(prepared, job=replace(prepared.job, profile=profile))
+                return run(prepared, gathered or launcher_for(cluster, verbose), console)
+
+        config, place = self.config, find_place(self.config.cluster)
+        with borrowed_generators():
+            if not place:
+                with advising_on_slurm(config.cluster):
+                    return drive(config)
+            if place.size == 1:
+                return drive(config)
+            self._follows = place.rank > 0
+            if result := train_together(place, config, partial(drive, config)):
+                return result
+            self._follows = False
+            return drive(config.updated({"cluster": {"launcher": "none"}}))
 
 
 def run(prepared: Prepared, launcher: Launcher, console: Console) -> Result:
     folder, job = prepared.folder, prepared.job
     for surprise in prepared.surprises:
         logger.warning("%s", surprise)
+    if prepared.stays_stopped:
+        logger.info("`distsess stop` has ended this job's training. Start a new job to go on.")
+        return _conclude(folder, console)
     if prepared.already_finished and not prepared.damage:
         refuse_if_held(folder)
         asked = prepared.manifest.state.stop_request
@@ -121,7 +143,7 @@ def _train_under_lease(
         try:
             books.open(lease, _begin(prepared, lease, console), bool(prepared.damage))
             launcher.run(job, show, interrupts)
-        except _OvertakenError:
+        except TakenError:
             lease.release()  # the other's run has not failed
             raise
         except Exception as error:
@@ -155,9 +177,7 @@ def _begin(prepared: Prepared, lease: Lease, console: Console) -> Manifest:
         newer = last and without_secrets(last.manifest)
         same = newer and (newer.run_id, newer.recipe) == (manifest.run_id, manifest.recipe)
         if not (newer and same) or prepared.amendment:
-            raise _OvertakenError(
-                f"run_dir: another command just used {folder.display()}; try again"
-            )
+            raise TakenError(f"run_dir: another command just used {folder.display()}; try again")
         manifest = newer
     for warning in prepared.damage:
         logger.warning("%s", warning)
@@ -171,4 +191,5 @@ def _begin(prepared: Prepared, lease: Lease, console: Console) -> Manifest:
         manifest = replace(manifest, history=[*manifest.history, note])
         console.show(amendment)
     folder.write(stamp.manifest, encode_manifest(replace(manifest, status="running", reason=None)))
+    note_launch(folder, prepared.repeaters)
     return replace(manifest, status=status)

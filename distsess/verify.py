@@ -13,7 +13,8 @@ from pathlib import Path
 from distsess.config.keys import Config
 from distsess.control.events import Event, Trained
 from distsess.engine.rehearsal import PATIENT_SECONDS, Findings, rehearse_task
-from distsess.launch.processes import Processes, WorkerDiedError
+from distsess.launch.desk import WorkerDiedError
+from distsess.launch.processes import Processes
 from distsess.planning.prepare import prepare
 from distsess.session import run
 from distsess.store.record import RunRecord, read_run
@@ -106,7 +107,8 @@ def _shortened(config: Config, run_dir: Path) -> Config:
             "test": few,
             "stop": {**budget, "rule": "epoch-count"},
             "checkpoint": {"every": "2 updates", "keep": 2, "restore": True},
-            "tracking": {"enabled": False, "every": "1 updates"},
+            "cluster": {"launcher": "none"},
+            "tracking": {"enabled": False, "tensorboard": None, "every": "1 updates"},
         }
     )
 

@@ -15,8 +15,15 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
 )
-for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
-    os.environ.pop(name, None)
+OF_THE_MACHINE = (
+    "RAY_ADDRESS",
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_EXPERIMENT",
+    "SLURM_",
+    "TORCHELASTIC_",
+)
+for name in [name for name in os.environ if name.startswith(OF_THE_MACHINE)]:
+    del os.environ[name]
 
 # A shell starts background jobs with Ctrl-C ignored, and commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -51,7 +51,8 @@ def follow(tmp_path, monkeypatch, capfd):
     """Does what pages say, in order, beside the checkout's examples. Returns what they print."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("distsess.worker.office.open_mirror", lambda *_: None)  # tested elsewhere
+    for module in ("office", "mirroring"):  # trackers are tested elsewhere
+        monkeypatch.setattr(f"distsess.worker.{module}.open_mirrors", lambda *_, **__: [])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     for name in ("examples", "configs", "README.md"):
         (tmp_path / name).symlink_to(ROOT / name)

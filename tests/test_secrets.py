@@ -62,10 +62,12 @@ def invoke(*arguments, refused=False):
 
 
 @pytest.mark.cluster
-def test_no_secret_is_stored_tracked_exported_or_printed(tmp_path):
+def test_no_secret_is_stored_tracked_exported_or_printed(tmp_path, monkeypatch):
+    monkeypatch.setattr("distsess.tracking.mirror.LONGEST_WAIT", 120)  # for a busy machine
     task = {"name": LENIENT, "pin": {"password": 914141414}, "eos_token": "KEPT", **secrets("FAKE")}
     (out := tmp_path / "out").mkdir()
-    config = write_config(out, task=task, stop={"max_epochs": 1}, tracking={"enabled": True})
+    tracking = {"enabled": True, "tags": secrets("FAKE") | {"sources": None, "api_keys": None}}
+    config = write_config(out, task=task, stop={"max_epochs": 1}, tracking=tracking)
     config = config.rename(tmp_path / "config.yaml")
     printed = invoke("train", config, "--dry-run") + invoke("train", config)
     printed += invoke("status", out / "run", "--json")

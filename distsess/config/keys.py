@@ -1,6 +1,7 @@
 """Every configuration key. docs/configuration.md is generated from this file."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -34,8 +35,8 @@ from distsess.config.sections import (
     Section,
     Unused,
 )
-from distsess.config.text import MAX_BYTES, check_size, merged, parse_yaml, with_override
-from distsess.errors import InputError
+from distsess.config.text import MAX_BYTES, check_size, flattened, merged, parse_yaml, with_override
+from distsess.errors import InputError, shortened
 from distsess.redaction import redact, redact_tree
 
 Size = Annotated[BatchSize, BeforeValidator(checked_size)]
@@ -45,6 +46,7 @@ Goal = Literal["min", "max"]
 MAX_WORKERS = 100_000
 MAX_THREADS = 1024
 MAX_NAME = 500  # MLflow's limit for an experiment
+_LONGEST_TAG = 5000  # what every store of MLflow takes
 _LONGEST_FILE_NAME, _LONGEST_PATH, _LONGEST_S3_KEY = 255, 4096, 1024
 _ROOM_FOR_A_RUNS_FILES = 64
 _LONGEST_WAIT = 1e9  # timers count nanoseconds in 63 bits, and some wait a few times this long
@@ -213,6 +215,8 @@ class ValidationConfig(TestConfig):
     """The distance between validation points, in place of `per_epoch`."""
     readings: Fixed[Count] = 7
     """Readings in a window, one for each update up to the point."""
+    average: Fixed[bool] = False
+    """Keep a running average of the weights. Readings, the candidate and the test use it."""
     statistic: Fixed[Name | Callable[[list[float]], float]] = "median"
     """Combines the readings: `median`, `mean`, `min`, `max`, `module:function` or a callable."""
     metric: Fixed[Name] = "loss"
@@ -282,18 +286,22 @@ class ClusterConfig(Section):
     """Replicas of the model, or `[min, max]` for an elastic run."""
     address: Free[Address | None] = None
     """A Ray cluster to join. Null takes `RAY_ADDRESS`, or else uses this machine."""
+    launcher: Free[Literal["auto", "slurm", "none"]] = "auto"
+    """Under torchrun, its processes are the workers, whatever `workers` and `address` say. `slurm`
+    does the same for the tasks of `srun`. With `none`, each process trains a run of its own."""
     device: Free[Literal["auto", "cpu", "cuda"]] = "auto"
     """`auto` takes GPUs where there are any."""
     threads: FreeUnlessReproducible[Annotated[Count, Field(le=MAX_THREADS)] | Literal["auto"]] = (
         "auto"
     )
-    """Threads for each worker. `auto` shares out this machine's cores, or is 1 on a cluster."""
+    """Threads for each worker. `auto` shares out this machine's cores, takes a Slurm task's
+    CPUs, or is 1 on a Ray cluster."""
     max_restarts: Free[Natural] = 10
     """How many lost or stuck workers or nodes to recover from in one `train`, which needs Ray
     workers. Each worker may also restart its loader processes this often."""
     timeout: Free[WallTime] = Duration(600, "seconds")
-    """How long a Ray worker may spend on one step, save or stage of start-up before it is ended
-    and replaced. Waiting for a cluster to find room does not count. If set, a step also has this
+    """How long one of several workers may spend on a step, save or stage of start-up before it
+    counts as lost. Waiting for a cluster to find room does not count. If set, a step also has this
     long to finish after SIGTERM, in place of 20 seconds."""
     compression: Free[Literal["fp16", "bf16"] | None] = None
     """Send gradients at half precision."""
@@ -326,13 +334,37 @@ class ClusterConfig(Section):
             yield ("compression",), "one worker sends no gradients"
 
 
+def _checked_tags(tags: Any) -> Any:
+    """A dotted name comes nested from the command line, and stays so for secrets to be found."""
+    if not isinstance(tags, Mapping):
+        return {} if tags is None else tags
+    for name, value in flattened(tags).items():
+        tag = repr(shortened(redact(name)))
+        if not isinstance(value, str | int | float | None):
+            raise ValueError(f"{tag} must be text, a number or null")
+        if name.lower().startswith("distsess."):
+            raise ValueError(f"{tag} begins with 'distsess.', which is kept for finding the run")
+        if len(text := str(value)) > _LONGEST_TAG or re.search("[\0\ud800-\udfff]", name + text):
+            raise ValueError(f"{tag} must be at most {_LONGEST_TAG:,} characters of UTF-8, no NUL")
+    return {str(name): value for name, value in tags.items()}
+
+
+Tags = Annotated[dict[str, Any], BeforeValidator(_checked_tags)]
+
+
 class TrackingConfig(Section):
     enabled: Free[bool] = True
     """Mirror the run to MLflow."""
     uri: Free[Address | None] = None
     """Null takes `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""
     experiment: Free[Annotated[Name, Field(min_length=1)]] = "distsess"
-    """The MLflow experiment."""
+    """The MLflow experiment. If this is not set, a run keeps the one that it has, and a new run
+    takes `MLFLOW_EXPERIMENT_NAME` before the default."""
+    tags: Free[Tags] = Field(default_factory=dict)
+    """Tags for the MLflow run, such as `{team: search}`. A null value removes one."""
+    tensorboard: Free[Annotated[Folder, Field(min_length=1)] | None] = None
+    """A folder or an `s3://` URI, in which the run gets a folder of TensorBoard's event files.
+    It does not depend on `enabled`."""
     every: Free[Period | None] = None
     """How often to record training progress. Null is about 50 times an epoch, and 10 to 500
     updates apart."""

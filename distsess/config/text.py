@@ -1,7 +1,7 @@
 """YAML as people write it, and `KEY=VALUE` overrides."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import yaml
@@ -44,12 +44,32 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(_INT, lambda _, node: int(node.value))
 
 
+class _KubernetesLoader(_Loader):
+    """A leading zero means octal, as in a volume's `defaultMode: 0400`."""
+
+
+_KubernetesLoader.add_implicit_resolver(_INT, re.compile(r"0o[0-7]+$"), ["0"])
+_KubernetesLoader.add_constructor(
+    _INT, lambda _, node: int(node.value, 8 if re.fullmatch("0o?[0-7]+", node.value) else 10)
+)
+
+
 def parse_yaml(text: str | bytes, source: str) -> Any:
+    return _parse(text, source, lambda: yaml.load(text, _Loader))
+
+
+def parse_kubernetes_yaml(text: str | bytes, source: str) -> list[Any]:
+    """Each document that is not empty."""
+    documents = _parse(text, source, lambda: list(yaml.load_all(text, _KubernetesLoader)))
+    return [document for document in documents if document is not None]
+
+
+def _parse(text: str | bytes, source: str, load: Callable[[], Any]) -> Any:
     if len(text) > MAX_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_BYTES:,} bytes")
     try:
         _check_limits(text, source)
-        return yaml.load(text, _Loader)
+        return load()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}") from None

@@ -130,7 +130,14 @@ class Waiting:
 
 @dataclass(frozen=True)
 class OutOfRestarts:
+    """Those who were left have committed what they could."""
+
     why: str
+
+
+def member_name(place: int, serial: object) -> str:
+    """Newcomers are seated in the order of their names, and so of their launcher's places."""
+    return f"{place:06}-{serial}"
 
 
 class Roster:
@@ -139,6 +146,9 @@ class Roster:
     def __init__(self, size: int, max_restarts: int) -> None:
         self._max_restarts, self._restarts = max_restarts, 0
         self._generation, self._is_over = 0, False
+        self._last_straw: str | None = None
+        """The loss that was one too many. Whoever is left then only commits."""
+        self._has_given_up = False
         self._mail: list[tuple[str | None, Any]] = []
         self._gone: set[str] = set()
         self._on_notice: set[str] = set()
@@ -208,16 +218,22 @@ class Roster:
         """To be called every half second or so, too."""
         if self._is_broken:
             self._drop_the_missing(now)
-        if self._is_over or self._restarts > self._max_restarts:
+        if self._is_over or self._has_given_up:
             return
         if self._seated.keys() <= self._arrived.keys():
             self._seat_those_here()
-        elif not self._is_broken and (self._closing or self._arrived.keys() - self._seated.keys()):
+        elif not self._is_broken and (
+            self._must_rest or self._arrived.keys() - self._seated.keys()
+        ):
             self._summon()
 
     def mail(self) -> list[tuple[str | None, Any]]:
         mail, self._mail = self._mail, []
         return mail
+
+    @property
+    def _must_rest(self) -> bool:
+        return self._closing or self._last_straw is not None
 
     def _break(self) -> None:
         if not self._is_broken:
@@ -261,11 +277,17 @@ class Roster:
 
     def _count(self, loss: Lost) -> None:
         self._restarts += loss.cause != "preempted"
-        if self._restarts > self._max_restarts:
-            self._mail.append((None, OutOfRestarts(loss.why)))
+        if self._last_straw is not None:  # committing may be the very thing that kills them
+            self._give_up(loss.why)
+        elif self._restarts > self._max_restarts:
+            self._last_straw = loss.why
+
+    def _give_up(self, why: str) -> None:
+        self._has_given_up = True
+        self._mail.append((None, OutOfRestarts(why)))
 
     def _summon(self) -> None:
-        summons = Summons(self._generation, to_rest=self._closing)
+        summons = Summons(self._generation, to_rest=self._must_rest)
         if self._summons != summons:
             self._summons = summons
             self._mail.append((next(iter(self._seated)), summons))
@@ -279,17 +301,19 @@ class Roster:
             self._has_culprit = True
             trouble = next(each.trouble for each in veterans if each.trouble)
             self._report(Lost(trouble, "connection lost"), counts=True)
-            if self._restarts > self._max_restarts:
+            if self._has_given_up:
                 return
-        trains = len(self._arrived) >= min(needed, self._size) and not self._closing
+        trains = len(self._arrived) >= min(needed, self._size) and not self._must_rest
         is_whole = _agree(veterans)
         if trains or (is_whole and not any(each.is_saved for each in veterans)):
             self._seat(trains, is_whole)
+        elif self._last_straw is not None:
+            self._give_up(self._last_straw)
         elif veterans:
             self._wait(len(self._arrived), needed)
 
     def _wait(self, present: int, needed: int) -> None:
-        if not self._is_waiting:
+        if not self._is_waiting and self._last_straw is None:
             self._is_waiting = True
             self._mail.append((None, Waiting(present, needed)))
 

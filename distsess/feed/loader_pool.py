@@ -24,7 +24,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from distsess.children import die_with
+from distsess.children import STOP_SIGNALS, die_with
 
 _AHEAD = 2
 """Items asked of each process before they are needed."""
@@ -104,7 +104,7 @@ def _serve(
     source: Any, number: int, size: int, trainer: int, link: Connection, others: list[Connection]
 ) -> None:
     # A signal to every process must not kill the loaders before the trainer has saved.
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
     die_with(trainer)
     for other in others:

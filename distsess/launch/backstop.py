@@ -88,7 +88,8 @@ def _listen(
 
 def _guard(parent: int, signals: int) -> None:
     """Passes signals on. After a SIGTERM, a parent that falls silent has what it last asked for."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a supervisor may signal every process
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # a supervisor may signal every process
+        signal.signal(number, signal.SIG_IGN)
     terminated, allowed, silence = False, UNWINDING_SECONDS, 0.0
     ready = select.poll()
     for source in (0, signals):

@@ -7,6 +7,7 @@ from typing import Protocol
 from distsess.config.keys import ClusterConfig
 from distsess.control.events import Event
 from distsess.formats.parallel import Cluster
+from distsess.launch.environment.place import find_place
 from distsess.launch.in_process import InProcess
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.ray.launcher import RayLauncher
@@ -25,7 +26,9 @@ class Launcher(Protocol):
 
 
 def launcher_for(cluster: ClusterConfig, verbose: bool = False) -> Launcher:
-    return InProcess() if cluster.most == 1 and not cluster.address else RayLauncher(verbose)
+    """For a process that has not been `Gathered` with others."""
+    is_alone = find_place(cluster) or (cluster.most == 1 and not cluster.address)
+    return InProcess() if is_alone else RayLauncher(verbose)
 
 
 def cluster_for_shards(cluster: ClusterConfig, verbose: bool = False) -> Cluster | None:

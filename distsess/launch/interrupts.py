@@ -1,10 +1,11 @@
-"""The session's record that the run must stop, after Ctrl-C, SIGTERM or `distsess stop`.
+"""The session's record that the run must stop, after a signal or `distsess stop`.
 
 A launcher passes it on to rank 0, which heeds it between commands. Workers that never get that far
 are given up, once they have had fair time.
 """
 
 import logging
+import math
 import signal
 import socket
 import threading
@@ -15,7 +16,7 @@ from multiprocessing.connection import wait
 from types import FrameType
 from typing import Any
 
-from distsess.children import Child
+from distsess.children import Line
 from distsess.config.keys import ClusterConfig
 from distsess.launch.backstop import backstop
 from distsess.launch.watchdog import Pulse
@@ -49,7 +50,10 @@ def patience(pulse: Pulse, timeout: float, sigterms: int, chosen: bool = False) 
 
 
 class Interrupts:
-    def __init__(self) -> None:
+    """A process that `follows` a driver in another leaves it to that one when to give up."""
+
+    def __init__(self, follows: bool = False) -> None:
+        self._unwatched_seconds = math.inf if follows else _UNWATCHED_SECONDS
         self.reason: str | None = None
         self._pressed = self._raise_now = False
         self._given_up: tuple[float, Pulse] | None = None
@@ -66,13 +70,13 @@ class Interrupts:
                 with suppress(OSError):
                     bell.send(b"!")  # takes no lock, so a signal handler may do it
 
-    def wait(self, children: Sequence[Child], seconds: float | None = None) -> list[Child]:
+    def wait(self, lines: Sequence[Line], seconds: float | None = None) -> list[Line]:
         """Inside `watching`: those with a message. Returns early, once, when a stop is asked."""
-        sources: list[Any] = [*children, self._ear]
+        sources: list[Any] = [*lines, self._ear]
         ready: list[Any] = wait(sources, seconds)
         if self._ear in ready:
             self._ear.recv(16)
-        return [child for child in children if child in ready]
+        return [line for line in lines if line in ready]
 
     @contextmanager
     def from_signals(self) -> Iterator[None]:
@@ -80,7 +84,9 @@ class Interrupts:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        numbers = (signal.SIGINT, signal.SIGTERM)
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGUSR1) in (signal.SIG_DFL, signal.default_int_handler):
+            numbers.append(signal.SIGUSR1)  # a program may have its own use for this one
         before = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             with backstop(self._on_sigterm, self._review):
@@ -134,7 +140,7 @@ class Interrupts:
             timeout, chosen = cluster.timeout.amount, "timeout" in cluster.model_fields_set
         else:  # the session is taking the run folder, or giving it back
             pulse = Pulse(idle=now - self._unwatched_since, saving=True)
-            timeout, chosen = _UNWATCHED_SECONDS, False
+            timeout, chosen = self._unwatched_seconds, False
         after_a_sigterm = patience(pulse, timeout, 1, chosen)
         if not self.reason:
             return after_a_sigterm

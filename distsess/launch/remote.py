@@ -49,15 +49,16 @@ def unpack(packed: bytes) -> Any:
     except ModuleNotFoundError as error:
         raise InputError(
             f"the worker on {socket.gethostname()} cannot import {error.name!r}. Install it on "
-            "every node, or use `distsess submit`, which ships the current folder."
+            "every node, or use `distsess submit`, which ships the current folder and installs "
+            "the packages that --pip names."
         ) from None
 
 
 def serve(packed: bytes, host: "RemoteHost", site: Callable[[], Site]) -> None:
     """A worker's whole life. It raises any error that it has reported."""
-    with host.reporting():
+    with host.relaying_output(), host.reporting():
         host.seat.site = place = site()
-        work(lambda: host.take(packed), host, host.seat, place.device, place.threads)
+        work(lambda: host.adopt(unpack(packed)), host, host.seat, place.device, place.threads)
 
 
 class RemoteHost:
@@ -81,8 +82,7 @@ class RemoteHost:
         else:
             self.seat.hear(message)
 
-    def take(self, packed: bytes) -> Job:
-        job: Job = unpack(packed)
+    def adopt(self, job: Job) -> Job:
         folder = Folder(job.plan.config.run_dir)
         self._listener = self._listener or StopListener(folder, job.session, self._stop)
         self.watchdog.begin_stage()
@@ -116,10 +116,11 @@ class RemoteHost:
         return self.watchdog.rank == 0 and bool(self.seat.seating or not self.seat.is_late)
 
     @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """Sends prints, log messages and the outcome. No error here is worth a retry."""
+    def relaying_output(self) -> Iterator[None]:
+        """Sends prints and log messages, for a worker in another process than the driver's."""
         handler, logger = _Forwarder(self.send), logging.getLogger("distsess")
         handler.addFilter(lambda record: record.levelno >= logging.WARNING or self._speaks)
+        before = logger.level, logger.propagate
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
@@ -127,9 +128,18 @@ class RemoteHost:
             with (
                 redirect_stdout(_Stream("stdout", self.send)),
                 redirect_stderr(_Stream("stderr", self.send)),
-                self.watchdog.watching(self.send),
-                self.seat.beating(),
             ):
+                yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(before[0])
+            logger.propagate = before[1]
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Sends signs of life and the outcome. No error here is worth a retry."""
+        try:
+            with self.watchdog.watching(self.send), self.seat.beating():
                 yield
         except Exception as error:
             explained = isinstance(error, ExplainedError)
@@ -140,7 +150,6 @@ class RemoteHost:
                 self.send(Ended())  # first: after the other, nobody would be left to say it
                 self.send(Farewell())
         finally:
-            logger.removeHandler(handler)
             if self._listener:
                 self._listener.close()
 

@@ -3,6 +3,7 @@
 import os
 import queue
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,8 @@ from distsess.launch.meeting import Meeting
 from distsess.launch.watchdog import Watchdog
 
 _SECONDS_BETWEEN_BEATS = 1.0
+LAST_ALARM = Alarm(sys.maxsize)
+"""With a `Farewell`, it brings a worker back from wherever it waits."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Site:
     threads: int
     own_gpus: bool
     meeting: Meeting
+    knows_local_rank: bool = False
+    """torchrun has set it, and a script may have chosen its GPU by it."""
 
 
 class RemoteSeat:
@@ -84,6 +89,7 @@ class RemoteSeat:
             seating = self._answers.get()
         if seating:
             self.seating, self._watchdog.rank = seating, seating.rank
+        if seating and not self.site.knows_local_rank:
             here = [r for r, host in enumerate(seating.hosts) if host == socket.gethostname()]
             announce_local_rank(here.index(seating.rank), len(here))
         return seating
@@ -122,6 +128,8 @@ class RemoteSeat:
             yield
         finally:
             done.set()
+            with self._lock:  # a late alarm must not end a process that has other work to do
+                self._group = None
 
     @property
     def _is_alarmed(self) -> bool:

@@ -204,13 +204,18 @@ class Pulses:
         self.forget()
         return replace(loss, why=stall, cause="worker hung") if stall else loss
 
+    def is_culprit(self, rank: int) -> bool:
+        """Whether it has outlasted the timeout, and not by waiting for another."""
+        pulse = self.latest(rank)
+        return pulse.idle > self._timeout and pulse.doing != _WAITING
+
     def stall(self) -> str | None:
         """Why workers were lost, if it was for taking too long."""
         pulses = map(self.latest, sorted(self._heard))
         stalled = [pulse for pulse in pulses if pulse.idle > self._timeout]
         if not stalled:
             return None
-        culprits = [pulse for pulse in stalled if pulse.doing != _WAITING] or stalled
+        culprits = [pulse for pulse in stalled if self.is_culprit(pulse.rank)] or stalled
         ranks = {pulse.doing: pulse.rank for pulse in reversed(culprits)}  # one for each place
         places = sorted((rank, doing) for doing, rank in ranks.items())[:3]
         return (

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from distsess import files
@@ -37,8 +38,13 @@ from distsess.planning.recipe import (
     without_secrets,
 )
 from distsess.planning.surprises import surprises_in
+from distsess.planning.trackers import with_trackers
+from distsess.provenance import find_provenance
 from distsess.store.aside import unfinished_move
 from distsess.store.folder import Folder
+from distsess.store.history import now
+from distsess.store.launch_note import is_repeat
+from distsess.store.lease import read_holder
 from distsess.store.manifest import Manifest, Stamp, StoredSnapshot, list_commits
 from distsess.store.reader import Reader
 from distsess.store.record import starting_point
@@ -60,6 +66,9 @@ class Prepared:
     """Both are warnings."""
     manifest: Manifest
     """What the run goes on from: the last commit, or an empty one that is not written yet."""
+    repeaters: Mapping[str, str]
+    stays_stopped: bool
+    """One of those has repeated a command that `distsess stop` had ended."""
     amendment: Amended | None = None
 
     @property
@@ -79,6 +88,7 @@ class _Found:
     commits: list[Stamp]
     last: Recovered | None
     assets: dict[str, Any]
+    stays_stopped: bool
 
     @property
     def begun(self) -> Manifest | None:
@@ -98,22 +108,26 @@ def prepare(
     amending: bool = False,
     hooks: Sequence[Hook] = (),
     thorough: bool = False,
+    repeaters: Mapping[str, str] = MappingProxyType({}),
 ) -> Prepared:
     """Leaves the check of the stored tensors to the workers, which read them anyway.
 
     Not if it is to be `thorough`, as it must be where no worker follows.
     """
-    again = partial(prepare, config, task, callbacks, fresh, amending, hooks, thorough=True)
+    again = partial(prepare, config, task, callbacks, fresh, amending, hooks, True, repeaters)
+    began = now()
     task, config = _task_of(config, task)
     statistic = _statistic_of(config)
     callbacks = [*map(_build_callback, config.callbacks), *callbacks]
     hooks = [*map(_build_hook, config.hooks), *hooks]
     checks.check_hooks(hooks)
-    found = _look_at_folder(config, fresh, amending, thorough)
+    found = _look_at_folder(config, fresh, amending, thorough, repeaters)
+    last = found.last.manifest if found.last else None
+    config, about_trackers = with_trackers(config, found.folder, last)
 
     attributes = attributes_of(task, config)
     with noting_own_changes(task):
-        task.seed = resolve.resolved_seed(config, found.last.manifest.config if found.last else {})
+        task.seed = resolve.resolved_seed(config, last.config if last else {})
         if isinstance(task, ReadsShards):
             task.take_inventory()
         initial = _fit_assets(task, config, found.begun, found.assets)
@@ -127,12 +141,24 @@ def prepare(
         Callbacks(callbacks, plan.config.tracking.every).state_dict()  # checks cadences and state
         recipe = recipe_of(plan, task, hooks, initial)
         recipe |= checksums_of(datasets, plan.config, found.begun)
-        job = Job(plan, task, callbacks, statistic, recipe, hooks, datasets=datasets)
+        job = Job(
+            plan,
+            task,
+            callbacks,
+            statistic,
+            recipe,
+            hooks,
+            datasets=datasets,
+            provenance=find_provenance(),
+        )
         manifest, amendment = _starting_manifest(job, found, amending)
 
     earlier = manifest.attributes if found.begun else {}
-    manifest = replace(manifest, attributes=earlier | attributes)
+    manifest = replace(manifest, attributes=earlier | attributes, last_train=job.provenance)
+    if not last or last.run_id != manifest.run_id:
+        manifest = replace(manifest, began=began, first_train=manifest.last_train)
     surprises = [
+        *about_trackers,
         *surprises_in(plan, manifest.state, task, config, defaults),
         *attribute_warnings(earlier, attributes, task, config),
     ]
@@ -141,16 +167,29 @@ def prepare(
         if reason := finish_reason(plan, state):
             surprises.append(f"The run has ended ({reason}). Loosen that, under `stop`, to go on.")
     prepared = Prepared(
-        job, found.folder, found.fresh, found.commits, found.damage, surprises, manifest, amendment
+        job,
+        found.folder,
+        found.fresh,
+        found.commits,
+        found.damage,
+        surprises,
+        manifest,
+        repeaters,
+        found.stays_stopped,
+        amendment,
     )
     unchecked = not (thorough or amending) and prepared.already_finished
     return again() if unchecked and recover(found.folder) != found.last else prepared
 
 
-def _look_at_folder(config: Config, fresh: bool, amending: bool, thorough: bool) -> _Found:
+def _look_at_folder(
+    config: Config, fresh: bool, amending: bool, thorough: bool, repeaters: Mapping[str, str]
+) -> _Found:
     folder = Folder(config.run_dir, patient=True)
     folder.hasty.check_usable()
-    fresh = fresh or not config.checkpoint.restore or bool(unfinished_move(folder))
+    repeats = is_repeat(folder, repeaters)
+    fresh = (fresh or not config.checkpoint.restore) and not repeats
+    fresh = fresh or bool(unfinished_move(folder))
     if fresh and amending:
         raise InputError(
             "--amend goes on with a run that --fresh or checkpoint.restore: false would set aside"
@@ -159,7 +198,8 @@ def _look_at_folder(config: Config, fresh: bool, amending: bool, thorough: bool)
         raise InputError("init_from: name another run than run_dir")
     commits = list_commits(folder)
     last, assets = (None, {}) if fresh else _last_commit(folder, thorough or amending)
-    return _Found(folder, fresh, commits, last, assets)
+    holder = read_holder(folder) if repeats else None
+    return _Found(folder, fresh, commits, last, assets, bool(holder and holder.asked_to_stop))
 
 
 def _plan(task: Task, config: Config, found: _Found) -> tuple[Plan, Mapping[str, Data]]:

@@ -9,11 +9,10 @@ import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from distsess import files
-from distsess.config.keys import Config, Named, Origin
+from distsess.config.keys import ClusterConfig, Config, Named, Origin
 from distsess.config.text import flattened, merged
 from distsess.control.criterion import KNOWN_GOALS
 from distsess.control.plan import Plan
@@ -21,6 +20,7 @@ from distsess.control.state import State
 from distsess.control.stoppers import budget_ends
 from distsess.control.timeline import Progress
 from distsess.errors import InputError
+from distsess.launch.environment.place import find_place
 from distsess.planning.checks import check_stream
 
 REPRODUCIBLE_PARTS = 4
@@ -31,17 +31,19 @@ _TYPICAL_EPOCH = 2500  # updates, to space a stream's reports by
 def with_environment(config: Config, task: Named | Mapping[str, Any] | None) -> Config:
     """`task` takes the place of the one in `config`."""
     run_dir = files.absolute(config.run_dir)
-    beside = Path.cwd() if files.is_remote(run_dir) else Path(run_dir).parent
-    database = str(beside / "mlflow.db").replace("%", "%25").replace("?", "%3F")
-    uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     origin = config.origin and files.absolute(config.origin.run)
     found = {
         "run_dir": run_dir,
         "init_from": {"run": origin} if isinstance(config.init_from, Origin) else origin,
-        "cluster": {"address": config.cluster.address or os.environ.get("RAY_ADDRESS") or None},
-        "tracking": {"uri": uri or f"sqlite:///{database}"},
+        "cluster": _cluster_here(config.cluster),
     }
     return Config(**merged(config.given(), found) | {"task": task})
+
+
+def _cluster_here(cluster: ClusterConfig) -> dict[str, Any]:
+    if place := find_place(cluster):
+        return {"address": None, "workers": place.workers(cluster)}
+    return {"address": cluster.address or os.environ.get("RAY_ADDRESS") or None}
 
 
 def resolved_seed(config: Config, recorded: Mapping[str, Any]) -> int:

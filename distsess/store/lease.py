@@ -36,6 +36,10 @@ _LEASE, _STOP = "lease.json", "stop"
 _held_here: set[str] = set()  # a release cannot always be written down
 
 
+class TakenError(InputError):
+    """Another command has the run folder, or has just had it."""
+
+
 class FencedError(RunError):
     """Another process has taken the run over."""
 
@@ -58,6 +62,8 @@ class Holder:
     failure: str | None = None
     generation: int = 0
     """In a claim: of the group whose rank 0 has made it."""
+    asked_to_stop: bool = False
+    """On release: whether `distsess stop` had asked, as against a signal."""
 
     def is_alive(self, folder: Folder) -> bool | None:
         """None if only its heartbeat can tell."""
@@ -101,7 +107,7 @@ def refuse_if_held(folder: Folder) -> int:
             time.sleep(POLL_SECONDS)
         alive = latest and latest != holder and not latest.released
     if holder and alive:
-        raise InputError(
+        raise TakenError(
             f"run_dir: {folder.display()} is being trained by {_describe(holder)}. "
             "Use `distsess stop`, or another run_dir."
         )
@@ -227,7 +233,10 @@ class Lease:
             if self._is_mine():
                 if failure and not self._folder.remote:
                     self._folder.delete(_LEASE)  # on a full disk, this is the room for the next
-                self._write(replace(self._holder, released=True, failure=failure))
+                asked = _is_asked_to_stop(self._folder, self.session)
+                self._write(
+                    replace(self._holder, released=True, failure=failure, asked_to_stop=asked)
+                )
                 self._folder.delete(_STOP)
 
     def _beat(self) -> None:

@@ -13,6 +13,7 @@ from distsess.config.keys import MAX_NAME
 from distsess.control.result import RunState
 from distsess.control.state import State
 from distsess.errors import InputError, RunError
+from distsess.provenance import Provenance
 from distsess.store.folder import Folder
 
 FORMAT_VERSION = 2
@@ -64,6 +65,10 @@ class Manifest:
     """The plain attributes of a Python task, at the last start."""
     at: str | None = None
     """When it was written."""
+    began: str | None = None
+    """When the first `train` did. A run begun in format 1 has neither this nor `first_train`."""
+    first_train: Provenance | None = None
+    last_train: Provenance | None = None
 
     @property
     def names(self) -> set[str]:
@@ -141,6 +146,7 @@ def _upgrade_format_1(body: dict[str, Any]) -> None:
         snapshot["files"] = [snapshot["index"]["name"]]
     tracking = body["config"]["tracking"]
     tracking["experiment"] = tracking["experiment"][:MAX_NAME]  # MLflow refused a longer one
+    tracking |= {"tags": {}, "tensorboard": None}
     body["config"]["stop"]["max_skips"] = 10
     body["config"]["cluster"]["sharding"] = None
     body["config"]["optimizer"]["skip_spikes"] = body["recipe"]["optimizer.skip_spikes"] = False

@@ -197,6 +197,7 @@ def _result(
         weights_sha256=current.weights_sha256 if current else None,
         tracking=tracking,
         skipped=list(state.skipped),
+        job=manifest.last_train.job if manifest.last_train else None,
     )
     return account.added_to(result) if account else result
 

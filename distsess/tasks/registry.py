@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from distsess.config.keys import Named
+from distsess.config.sections import parse_section
 from distsess.engine.task import Task
-from distsess.errors import InputError, shortened, suggestion
+from distsess.errors import InputError, how_to_install, shortened, suggestion
 
 BUILT_IN = {
     "causal_lm": "distsess.tasks.causal_lm:CausalLM",
@@ -36,7 +37,7 @@ def import_object(path: str, key: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise  # the module is there, and one of its own imports is not
-        hint = "; leave out the .py" if module_name.endswith(".py") else ""
+        hint = "; leave out the .py" if module_name.endswith(".py") else how_to_install()
         raise InputError(f"{key}: no module {module_name!r} here or installed{hint}") from None
     if not hasattr(module, name):
         public = [known for known in vars(module) if not known.startswith("_")]
@@ -44,11 +45,22 @@ def import_object(path: str, key: str) -> Any:
     return getattr(module, name)
 
 
-def build_task(named: Named) -> Task:
+def _task_class(named: Named) -> Any:
     if ":" not in named.name and named.name not in BUILT_IN:
         hint = suggestion(named.name, BUILT_IN)
         raise InputError(f"task.name: {named.name!r} is not built in, nor module:Class; {hint}")
-    kind = import_object(BUILT_IN.get(named.name, named.name), "task.name")
+    return import_object(BUILT_IN.get(named.name, named.name), "task.name")
+
+
+def check_if_built_in(named: Named) -> None:
+    """Checks the arguments alone, for a task whose data and packages are on another machine."""
+    if ":" not in named.name:
+        options = sys.modules[_task_class(named).__module__].Options
+        parse_section(options, named.arguments, "task")
+
+
+def build_task(named: Named) -> Task:
+    kind = _task_class(named)
     if not (inspect.isclass(kind) and issubclass(kind, Task)):
         raise InputError(f"task.name: {named.name} is not a subclass of distsess.Task")
     if inspect.isabstract(kind):

@@ -10,6 +10,7 @@ from distsess.control.plan import Plan
 from distsess.engine.datasets import Data
 from distsess.engine.hook import Hook
 from distsess.engine.task import Task
+from distsess.provenance import Provenance
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Job:
     recipe: dict[str, Any]
     hooks: Sequence[Hook] = ()
     session: str = ""
+    provenance: Provenance | None = None
     profile: bool = False
     rehearsed: bool = False
     """The caller has done it, so a first start need not."""

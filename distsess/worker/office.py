@@ -4,6 +4,7 @@ import logging
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from distsess.config.keys import OptimizerConfig
@@ -24,9 +25,10 @@ from distsess.store.recovery import recover
 from distsess.store.snapshot import Snapshot
 from distsess.store.writer import Writer
 from distsess.tracking.history_table import history_csv
+from distsess.tracking.mirror import close_all
 from distsess.worker.job import Job
 from distsess.worker.leader import Host, Leader
-from distsess.worker.mirroring import open_mirror
+from distsess.worker.mirroring import open_mirrors
 from distsess.worker.notes import Notes
 from distsess.worker.profiler import Profiler
 from distsess.worker.vault import Vault
@@ -58,9 +60,9 @@ def leading(
     assert config.tracking.every, "planning fixes it"
     with writer:
         vault.writer = writer
-        mirror = open_mirror(job, folder, writer.manifest, writer.history())
+        mirrors = open_mirrors(job, folder, writer.manifest, writer.history())
         ours: list[Callback] = [writer.note, partial(_question_metric, job.plan, replica)]
-        ours += [mirror] if mirror else []
+        ours += mirrors
         ours += [Profiler(folder)] if job.profile and not notes else []
         callbacks = Callbacks([*ours, *job.callbacks], config.tracking.every)
         callbacks.load_state_dict((handover or writer.manifest).callbacks)
@@ -92,8 +94,7 @@ def leading(
                     leader.finish(result_of(folder, writer.manifest, "failed", one_line(error)))
             raise
         finally:
-            if mirror:
-                mirror.close()
+            close_all(mirrors)
 
 
 def _recover(job: Job, vault: Vault, attempt: Attempt) -> tuple[Writer, State, set[int]]:
@@ -101,6 +102,8 @@ def _recover(job: Job, vault: Vault, attempt: Attempt) -> tuple[Writer, State, s
     assert last, "the driver wrote the first manifest"
     for warning in last.warnings:
         logger.warning("%s", warning)
+    # After damage, this is an older commit than the driver's, and may be another `train`'s.
+    last = replace(last, manifest=replace(last.manifest, last_train=job.provenance))
     writer = Writer(attempt, last, vault.reader, config.checkpoint.keep, vault.peers)
     return writer, last.manifest.state.continued(config, last.manifest.config), set()
 

@@ -66,8 +66,19 @@ def test_workers_that_keep_losing_each_other_run_out_of_restarts():
     for _ in range(2):  # too few to train, they are seated only to commit
         arrive(roster, a=at(5, 50, None), b=at(5, 50, None))
     assert [loss.cause for _, loss in mail_of(roster, Lost)] == ["worker died", "connection lost"]
-    arrive(roster, a=at(5, 50, None), b=at(5, 50, None))
-    assert [type(message) for name, message in roster.mail() if not name] == [Lost, OutOfRestarts]
+    for news in ([Lost], [Lost, OutOfRestarts]):  # they have one more try at that commit
+        arrive(roster, a=at(5, 50, None), b=at(5, 50, None))
+        assert [type(message) for name, message in roster.mail() if not name] == news
+
+
+def test_when_restarts_run_out_those_who_are_left_commit_first():
+    roster = seated("abc", max_restarts=0)
+    roster.lose("c", "killed", 0)
+    arrive(roster, a=at(5, 50), b=at(5, 50))
+    assert [message.trains for name, message in roster.mail()[-2:]] == [False, False]
+    saved = replace(at(7, 50), trouble=None, is_saved=True)
+    arrive(roster, a=saved, b=saved)
+    assert roster.mail()[-1] == (None, OutOfRestarts("killed"))
 
 
 def test_silence_drops_only_a_worker_that_the_others_miss():

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 
 import distsess as ds
 from distsess.feed.loader_pool import LoaderDiedError, LoaderPool
-from distsess.launch.processes import WorkerDiedError
+from distsess.launch.desk import WorkerDiedError
 from tests.support.odd_tasks import StuckLoader, hang
 from tests.support.toy import Toy, essence, train, train_on
 from tests.support.waiting import is_gone, wait_until

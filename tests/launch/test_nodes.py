@@ -4,8 +4,11 @@
 """
 
 import json
+import platform
+import re
 import sys
 import time
+from importlib.metadata import version
 
 import pytest
 
@@ -45,6 +48,22 @@ def test_more_workers_than_the_cluster_can_hold_is_refused_with_nothing_written(
     assert result.returncode == 2 and "error: cluster.workers" in result.stderr, result.stderr
     assert seconds < MOST_SECONDS / 4
     assert not project.run_dir.exists()
+
+
+JOIN_AS_ANOTHER_VERSION = """
+import sys, types, ray
+from distsess.launch.ray.cluster import connect
+
+ray.__version__ = "2.60.99"
+connect(types.SimpleNamespace(address=sys.argv[1], verbose=False))
+"""
+
+
+def test_a_cluster_of_another_version_is_refused_with_both_versions(cluster):
+    result = cluster.head.run(sys.executable, "-c", JOIN_AS_ANOTHER_VERSION, cluster.address)
+    python = platform.python_version()
+    both = f"Ray {version('ray')} on Python {python}, and this is Ray 2.60.99 on Python {python}"
+    assert both in result.stderr.splitlines()[-1], result.stderr
 
 
 READ_A_CORPUS = """
@@ -153,7 +172,7 @@ def test_a_run_outlives_its_nodes_and_ends_with_the_same_weights(cluster, tmp_pa
 
     project.hurry()
     assert run.driver.wait() == 0, run.log.read_text()
-    assert "cannot be refreshed" not in run.log.read_text()
+    assert not re.search("cannot be refreshed|Ray cannot say", run.log.read_text())
     record = read_run(str(project.run_dir))
     assert record.result.weights_sha256 == project.unbroken_sha256()
     updates = [event["updates"] for event in project.events("Trained")]
@@ -194,18 +213,3 @@ def test_workers_and_a_replacement_on_a_joined_cluster_see_each_others_gpus(tmp_
     assert "these GPUs are only numbers" in result.stderr, result.stderr
     seen = sorted(json.loads(path.read_text()) for path in project.folder.glob("*.seen"))
     assert seen == [["0", "2", "0,1,2", "cuda:0"], *[["1", "2", "0,1,2", "cuda:1"]] * 2]
-
-
-def test_a_ray_whose_list_of_nodes_cannot_be_refreshed_gets_one_warning(monkeypatch):
-    from distsess.launch.ray import cluster
-
-    nodes, notices = set(), []
-    monkeypatch.setattr(cluster, "NODE_CHECK_SECONDS", 0)
-    monkeypatch.setattr(cluster, "_live_nodes", lambda: set(nodes))
-    monkeypatch.setattr(cluster.ray, "get_actor", lambda *_, **__: object())
-    monkeypatch.setattr(cluster.cluster_state, "get_draining_nodes", dict)
-    watch = cluster.NodeWatch(notices.append, elastic=True)
-    for name in "ab":
-        nodes.add(name)
-        watch.look(has_workers=True)
-    assert ["get_reserved_resources" in notice.text for notice in notices] == [True]

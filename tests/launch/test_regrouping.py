@@ -5,7 +5,7 @@ import socket
 import time
 from collections import Counter
 from dataclasses import replace
-from functools import partial, partialmethod
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,12 +14,13 @@ import torch.distributed as dist
 
 import distsess as ds
 from distsess.config.text import merged
-from distsess.engine import guard
-from distsess.engine.group import Group
+from distsess.engine import guard, strategy
 from distsess.engine.transport import LostPeerError
+from distsess.engine.tree import add_over_ranks
 from distsess.store.record import read_run
 from tests.support.mortal import Fate, rank
 from tests.support.toy import Toy, essence, rows, train_on
+from tests.tracking.board import shown_in
 
 pytestmark = pytest.mark.slow
 
@@ -49,12 +50,12 @@ class Centring(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.register_buffer("mean", torch.zeros(3))
+        self.register_buffer("running_mean", torch.zeros(3))
 
     def forward(self, x):
-        centred = x - self.mean
+        centred = x - self.running_mean
         if self.training:
-            self.mean.lerp_(x.sum(0), 0.1)
+            self.running_mean.lerp_(x.sum(0), 0.1)
         return centred
 
 
@@ -102,8 +103,12 @@ class Paced(Mortal):
 
 def test_a_reproducible_run_loses_each_rank_and_goes_on_with_fewer_meanwhile(tmp_path):
     deaths = {("exchange", 3): 0, ("step", 15): 1, ("exchange", 27): 2}
-    fate, repeated = survive(tmp_path, deaths, Paced, **EXACT)
+    board = {"tensorboard": str(tmp_path / "board")}
+    fate, repeated = survive(tmp_path, deaths, Paced, tracking=board, **EXACT)
     assert not repeated
+    whole, broken = (shown_in(*tmp_path.glob(f"board/{run}-*")) for run in ("unbroken", "run"))
+    for name in ("train/loss", "window/reading", "epoch/loss", "test/loss"):
+        assert broken.numbers[name] == whole.numbers[name] != []
     assert sizes(tmp_path / "run")[:5] == [3, 2, 3, 2, 3]
     assert len(pids(fate)) <= 6
     result = read_run(str(tmp_path / "run")).result
@@ -115,7 +120,8 @@ def test_a_reproducible_run_loses_each_rank_and_goes_on_with_fewer_meanwhile(tmp
 @pytest.mark.parametrize("compression", [None, "bf16"])
 def test_without_reproducible_they_commit_and_wait_for_the_replacement(tmp_path, compression):
     deaths = {("exchange", 3): 0, ("step", 15): 0, ("step", 27): 2}
-    fate, repeated = survive(tmp_path, deaths, cluster={"compression": compression})
+    changes = {"cluster": {"compression": compression}, "validation": {"average": not compression}}
+    fate, repeated = survive(tmp_path, deaths, **changes)
     assert not repeated
     assert len(pids(fate)) == 6
 
@@ -255,11 +261,11 @@ class Following(Mortal):
 class Codebook(Centring):
     def __init__(self):
         super().__init__()
-        self.mean = torch.zeros(2**17, 3)
+        self.running_mean = torch.zeros(2**17, 3)
 
     def forward(self, x):
-        centred = x - self.mean[0]
-        self.mean.data.lerp_(x.sum(0), 0.1 * self.training)
+        centred = x - self.running_mean[0]
+        self.running_mean.data.lerp_(x.sum(0), 0.1 * self.training)
         return centred
 
 
@@ -312,9 +318,9 @@ class Observing(Mortal):
     """Evaluation writes to a buffer, and each training pass says which it has found."""
 
     def measure(self, model, batch):
-        found = model[0].mean.sum().item()
+        found = model[0].running_mean.sum().item()
         if not model.training:
-            model[0].mean += batch[1].sum(0) / 100
+            model[0].running_mean += batch[1].sum(0) / 100
         return super().measure(model, batch) | {f"rank {rank()}": ds.Sum(found, 1)}
 
 
@@ -346,16 +352,17 @@ class AsOnGpus(Mortal):
     def model(self):
         guard.runs_ahead = lambda device: True
         if self.fate:
-            Group.add_up = partialmethod(spoilt, Group.add_up)
+            strategy.add_over_ranks = spoilt
         return super().model()
 
 
-def spoilt(group, add_up, tensor):
+def spoilt(group, mine, leaves, table):
     try:
-        return add_up(group, tensor)
+        return add_over_ranks(group, mine, leaves, table)
     except LostPeerError:
         group.cut()
-        return tensor.fill_(1)
+        table.fill_(1)
+        return mine.nodes[0].fill_(1)
 
 
 def test_what_an_aborted_exchange_leaves_is_never_stepped_on(tmp_path):

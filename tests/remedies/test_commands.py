@@ -64,7 +64,7 @@ def runs(tmp_path_factory):
     table |= {"holdout": 0, "factory": f"{__name__}:network"}
     for name, task in {"own": f"{__name__}:Bare", "table": table}.items():
         ds.TrainingSession(settings(folder / name, task=task, **ONE_UPDATE)).train()
-    job = {"run_dir": "/runs/a", "task": {"name": "tabular", "train": "/data/t.csv"}}
+    job = {"run_dir": "/runs/a", "task": table | {"train": "/data/t.csv"}}
     saved(folder / "job.yaml", yaml.safe_dump(job))
     return folder
 

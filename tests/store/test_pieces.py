@@ -132,7 +132,9 @@ def test_h5py_finds_all_of_a_model_or_none_of_it(tmp_path, count):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's counter")
-def test_a_resume_reads_each_byte_once(tmp_path):
+def test_a_resume_reads_each_byte_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # in a checkout, the counter would take in what `git status` reads
+
     class Wide(Adapted):
         def model(self):
             return super().model().requires_grad_(True)

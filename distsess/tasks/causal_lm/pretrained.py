@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 
 from distsess import cache, files
-from distsess.errors import InputError
+from distsess.errors import InputError, how_to_install
 
 # Maps bytes to characters one to one, so that a binary tokenizer model fits in JSON too.
 _BYTES = "latin-1"
@@ -27,6 +27,7 @@ def installed(package: str) -> Any:
     except ImportError:
         raise InputError(
             f"causal_lm needs the {package} package: pip install 'distsess[causal-lm]'"
+            + how_to_install()
         ) from None
 
 
