@@ -41,15 +41,21 @@ def test_it_stays_on_loopback_behind_a_token_and_dies_with_its_driver(tmp_path):
     try:
         wait_until(lambda: committed_updates(tmp_path / "run") >= 2)
         family = psutil.Process(process.pid).children(recursive=True)
-        sockets, heads = [], []
+        sockets, heads, commands = [], [], []
         for member in family:
             with suppress(psutil.NoSuchProcess):  # Ray has helpers that come and go
                 sockets += member.net_connections()
+                commands.append(" ".join(member.cmdline()[:3]))
                 if member.name() == "gcs_server":
                     heads.append(member.environ())
     finally:
         process.kill()
     assert len(sockets) > 10
+    actors = {*re.findall(r"^ray::(\w+)", "\n".join(commands), re.MULTILINE)}
+    assert {name for name in actors if not re.match("IDLE|.*Agent", name)} == {
+        *("Mailbox", "TrainController", "SynchronizationActor", "RayTrainWorker")
+    }
+    assert not re.search(r"monitor\.py|dashboard\.py", str(commands))
     assert [each for each in sockets if not is_loopback(each.laddr.ip)] == []
     (environment,) = heads
     assert environment["RAY_AUTH_MODE"] == "token" and len(environment["RAY_AUTH_TOKEN"]) == 64

@@ -32,11 +32,13 @@ HOOKS, POLICY, GROUP = f"{RUN}.callback", f"{RUN}.scaling_policy", f"{RUN}.worke
 CONTROLLER = f"{RUN}.controller:TrainController"
 TRAINER = "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer"
 KEEPER = "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator"
+NODE = "ray._private.node:Node"
 DEATH = "ray.train.v2._internal.exceptions:WorkerHealthCheckFailedError"
 
 PARAMETERS = {
     "ray._private.state:state.get_draining_nodes": "",
     "ray._private.state:state.get_cluster_config": "",
+    **{f"{NODE}.kill_{it}": "self check_alive" for it in ("monitor", "dashboard", "log_monitor")},
     f"{KEEPER}:_AutoscalingCoordinatorActor._tick": "self",
     f"{TRAINER}._initialize_and_run_controller": "self controller_init_kwargs",
     f"{HOOKS}:WorkerGroupCallback.after_worker_group_start": "self worker_group",
@@ -50,6 +52,9 @@ PARAMETERS = {
         "self worker_group_state worker_group_status"
     ),
     f"{POLICY}:ElasticScalingPolicy.make_decision_for_non_running_worker_group": "self",
+    f"{POLICY}:FixedScalingPolicy": "scaling_config",
+    f"{POLICY}:FixedScalingPolicy.after_controller_start": "self train_run_context",
+    f"{POLICY}:FixedScalingPolicy._maybe_send_resource_request": "self",
     f"{POLICY}:NoopDecision": "",
     f"{GROUP}:WorkerGroup.__len__": "self",
     f"{GROUP}:WorkerGroup.get_workers": "self",
@@ -82,7 +87,10 @@ BEHAVIOUR = {
         'namespace="AutoscalingCoordinator"',
     ],
     f"{KEEPER}:_AutoscalingCoordinatorActor._tick": ["_update_cluster_node_resources("],
-    f"{TRAINER}.fit": ["self._initialize_and_run_controller(", "scaling_policy="],
+    "ray._private.worker:init": ["_global_node = ray._private.node.Node(", "head=True"],
+    f"{TRAINER}.fit": ["self._initialize_and_run_controller(", "scaling_policy=", "callbacks="],
+    f"{TRAINER}._create_default_callbacks": ["DatasetsCallback(", "PlacementGroupCleanerCallback("],
+    f"{POLICY}:ScalingPolicy._cancel_resource_request": ["_coordinator_client is None:", "return"],
     f"{DEATH}.__init__": ["self.health_check_failure = failure"],
     f"{POLICY}:ScalingPolicy.__init__": ["self.scaling_config = scaling_config"],
     f"{CONTROLLER}.__init__": ["has_replica_groups"],

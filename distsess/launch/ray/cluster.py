@@ -36,6 +36,7 @@ def connect(request: RayRequest) -> dict[str, float]:
         include_dashboard=False,
         log_to_driver=request.verbose,
     )
+    internals.end_monitors(keep_logs=request.verbose)
     return {"CPU": 1, "GPU": 1 / math.ceil(request.most / gpus) if gpus else 0}
 
 

@@ -26,6 +26,18 @@ _UNWATCHED = {
     "RAY_task_events_report_interval_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # looks for new logs less often
+    "RAY_event_stats": "0",
+    "RAY_debug_dump_period_milliseconds": "0",
+    "RAY_ray_events_report_interval_ms": "0",
+}
+# Chores for other nodes, an autoscaler and a busy object store. None of them finds a dead worker.
+_SELDOM = {
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_report_worker_backlog_interval_ms": "60000",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_object_manager_timer_freq_ms": "10000",
+    "RAY_local_fs_monitor_interval_ms": "10000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
 }
 
 
@@ -74,7 +86,7 @@ def _set_environment(request: RayRequest) -> None:
     # A head asks the cloud metadata addresses where it runs, unless this file is in its home.
     Path(request.scratch, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(
-        _UNWATCHED,
+        _UNWATCHED | _SELDOM,
         PYTHONUSERBASE=site.getuserbase(),
         HOME=request.scratch,
         RAY_TMPDIR=request.scratch,

@@ -14,9 +14,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 import ray
+from ray._private import worker as this_process
 from ray._private.state import state as cluster_state
 from ray.exceptions import RayActorError
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2._internal.execution.callback import (
     ControllerCallback,
@@ -25,6 +28,7 @@ from ray.train.v2._internal.execution.callback import (
 )
 from ray.train.v2._internal.execution.scaling_policy import (
     ElasticScalingPolicy,
+    FixedScalingPolicy,
     NoopDecision,
     ResizeDecision,
 )
@@ -41,7 +45,7 @@ _SECONDS_TO_FIND_ROOM = 3.0
 _SECONDS_TO_REPLACE = 60.0
 _POLL_SECONDS, _IDLE_SECONDS = 0.5, 0.1
 _KEEPER = "AutoscalingCoordinator"
-_PRIVATE_HOOKS = {"_initialize_and_run_controller"}
+_PRIVATE_HOOKS = {"_initialize_and_run_controller", "_maybe_send_resource_request"}
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -65,6 +69,15 @@ def refresh_list_of_nodes() -> Any:
     return keeper._tick.remote()
 
 
+def end_monitors(keep_logs: bool) -> None:
+    """Of an embedded Ray. `ray.init` cannot leave them out, as `ray start` can."""
+    node: Any = this_process._global_node
+    node.kill_monitor(check_alive=False)  # the autoscaler
+    node.kill_dashboard(check_alive=False)  # even when it is off, it runs to report usage
+    if not keep_logs:
+        node.kill_log_monitor(check_alive=False)
+
+
 def _overriding(kind: _Class) -> _Class:
     """Python would accept a hook that Ray has renamed, and it would never be called."""
     for name in vars(kind):
@@ -86,6 +99,28 @@ class Trainer(DataParallelTrainer):
         if isinstance(parts["scaling_policy"], ElasticScalingPolicy):
             parts["scaling_policy"] = _OnlyGrowing(parts["scaling_policy"].scaling_config)
         return super()._initialize_and_run_controller(**parts)
+
+
+@_overriding
+class EmbeddedTrainer(Trainer):
+    """Without the actors that it has no use for. Each would wake a hundred times a second."""
+
+    def _initialize_and_run_controller(self, **parts: Any) -> Any:
+        # There are no Ray data sets, and no placement group can outlive the run.
+        idle = DatasetsCallback, PlacementGroupCleanerCallback
+        parts["callbacks"] = [each for each in parts["callbacks"] if not isinstance(each, idle)]
+        if isinstance(parts["scaling_policy"], FixedScalingPolicy):
+            parts["scaling_policy"] = _WithoutAutoscaler(parts["scaling_policy"].scaling_config)
+        return super()._initialize_and_run_controller(**parts)
+
+
+@_overriding
+class _WithoutAutoscaler(FixedScalingPolicy):
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
 
 
 @_overriding

@@ -18,7 +18,13 @@ from distsess.control.roster import member_name
 from distsess.errors import one_line
 from distsess.launch.messages import Notice
 from distsess.launch.ray.cluster import NODE_CHECK_SECONDS, NodeWatch, connect
-from distsess.launch.ray.internals import ReplacementError, ReplicasConfig, Steering, Trainer
+from distsess.launch.ray.internals import (
+    EmbeddedTrainer,
+    ReplacementError,
+    ReplicasConfig,
+    Steering,
+    Trainer,
+)
 from distsess.launch.ray.mailbox import Mailbox
 from distsess.launch.ray.relay import Berth, Placement, RayRequest
 from distsess.launch.watchdog import MARGIN, Pulse, end_process_after
@@ -51,7 +57,7 @@ def train(request: RayRequest, home: str | None, parent: Parent) -> None:
 
     def trainer() -> Trainer:
         steering: Any = Steering(mailbox, request.fewest if elastic else None)
-        return Trainer(
+        return (EmbeddedTrainer if embedded else Trainer)(
             _train_worker,
             train_loop_config=arguments,
             backend_config=ReplicasConfig(),

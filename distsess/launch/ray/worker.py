@@ -9,16 +9,16 @@ from typing import Any
 import ray
 import torch
 
-from distsess.control.events import RolledBack, Validated
+from distsess.control.events import RolledBack, Started, Validated
 from distsess.control.roster import Arrival, Beat, Farewell
 from distsess.launch.meeting import FileMeeting, SocketMeeting
-from distsess.launch.messages import Ended
+from distsess.launch.messages import Ended, Stopping
 from distsess.launch.ray.relay import Berth, Placement
 from distsess.launch.remote import RemoteHost, serve
 from distsess.launch.seat import Site, announce_local_rank
 
-_SECONDS_BETWEEN_POSTS = 0.25
-"""Quick updates would otherwise cost a call each."""
+_SECONDS_BETWEEN_POSTS = 0.5
+"""Quick updates would otherwise cost a call each, which wakes three processes."""
 
 
 def work(
@@ -73,7 +73,8 @@ class _Courier:
         for_roster = isinstance(message, Arrival | Beat | Farewell)
         self._outbox.put(message if for_roster else pickle.dumps(message))
         # The console should not lose a verdict with the worker that was about to send it.
-        if isinstance(message, Arrival | Farewell | Ended | Validated | RolledBack):
+        is_verdict = isinstance(message, Validated | RolledBack)
+        if is_verdict or isinstance(message, Arrival | Started | Stopping | Farewell | Ended):
             self._hurry.set()
 
     def fetch(self, host: RemoteHost) -> None:
