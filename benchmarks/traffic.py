@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import distsess as ds
 from tests.support.toy import train_on
-from tests.support.traffic import bytes_sent
+from tests.support.traffic import bytes_sent, pretend_to_be_remote
 
 WIDTH, WARM_UP, UPDATES = 2000, 2, 5
 GRADIENT_BYTES = 4 * WIDTH**2
@@ -22,6 +22,10 @@ GRADIENT_BYTES = 4 * WIDTH**2
 class Square(ds.Task):
     def __init__(self, samples: int) -> None:
         self.samples = samples
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        pretend_to_be_remote()
 
     def model(self) -> torch.nn.Module:
         return torch.nn.Linear(WIDTH, WIDTH, bias=False)

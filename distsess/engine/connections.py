@@ -1,7 +1,7 @@
 """gloo's sockets, which it offers no way to abort and does not probe.
 
 Shutting one down fails whatever waits on it, here and at its other end. That reaches what no call
-of ours could: DDP's exchange inside backward, a task's own collectives, and other threads.
+of ours could: a transfer under way, a task's own collectives, and other threads.
 """
 
 import os

@@ -2,27 +2,21 @@
 
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.nn.parallel import DistributedDataParallel
 
 from distsess.engine import connections
+from distsess.engine.chutes import Chutes
 from distsess.engine.memory import as_bytes, empty
-from distsess.engine.transport import Transport, naming_lost_peers
+from distsess.engine.post import SMALL_BYTES, Post
+from distsess.engine.transport import Transport
 
 T = TypeVar("T")
-Parcel = tuple[int, Tensor]
-"""Another rank, and a contiguous tensor that goes to it or comes from it."""
 _COMMAND_BYTES = 8192
-_SMALL_BYTES = 2**16
-_COMPRESSORS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 
 
 class Group(Transport):
@@ -71,7 +65,7 @@ class Group(Transport):
         """Small ones travel together."""
         small = defaultdict(list)
         for tensor in map(Tensor.detach, tensors if self.size > 1 else ()):
-            if tensor.nbytes < _SMALL_BYTES:
+            if tensor.nbytes < SMALL_BYTES:
                 small[tensor.device].append(tensor)
             else:
                 self._broadcast_as_one([tensor], source)
@@ -98,6 +92,17 @@ class Group(Transport):
             with self._collective():
                 dist.all_reduce(tensor, group=self._peers)
         return tensor
+
+    def start_adding_up(self, tensor: Tensor) -> Callable[[], None]:
+        """As `add_up`, once the wait that it returns is over."""
+        with self._collective():
+            work = dist.all_reduce(tensor, group=self._peers, async_op=True)
+
+        def wait() -> None:
+            with self._collective():
+                work.wait()
+
+        return wait
 
     def each_ranks(self, number: int) -> list[int]:
         """Through the host, so it does not wait for a device."""
@@ -133,8 +138,9 @@ class Group(Transport):
         with self._collective():
             dist.reduce_scatter_single(mine, rows.view(-1), group=self._peers)
 
-    def post(self) -> "Post":
-        return Post(self._peers, self._collective, over_nccl=bool(self._over_nccl))
+    def post(self, by_chute: bool = False) -> Post:
+        chutes = self._chutes if by_chute else Chutes({}, {})
+        return Post(self._peers, self._collective, bool(self._over_nccl), chutes)
 
     def trade(self, outgoing: Mapping[int, Tensor], awaited: Mapping[int, Tensor]) -> list[Tensor]:
         """Sends each rank its tensor, and gets from each rank one like that which is awaited.
@@ -145,99 +151,7 @@ class Group(Transport):
         inbox = {rank: torch.empty(t.shape, dtype=t.dtype) for rank, t in awaited.items()}
         outbox = {rank: t.detach().cpu().contiguous() for rank, t in outgoing.items()}
         post = self.post()
-        post.start(*([(r, t) for r, t in box.items() if r != me] for box in (outbox, inbox)))()
+        parcels = ([(r, t) for r, t in box.items() if r != me] for box in (outbox, inbox))
+        post.start(*parcels).wait()
         post.finish()
         return [(outbox if r == me else inbox)[r].to(like.device) for r, like in awaited.items()]
-
-    def data_parallel(self, module: torch.nn.Module, compression: str | None) -> Any:
-        """`module`, with gradients averaged during backward. Use it under `naming_lost_peers`."""
-        with naming_lost_peers():
-            # Looking for unused parameters also stops DDP from regrouping its buckets after the
-            # first update, which would change the order of additions after every resume.
-            wrapped = DistributedDataParallel(
-                module,
-                process_group=self._peers,
-                find_unused_parameters=True,
-                gradient_as_bucket_view=True,
-                init_sync=False,
-            )
-        if compression:
-            wrapped.register_comm_hook((_COMPRESSORS[compression], self._peers), _compress)
-        return wrapped
-
-
-class Post:
-    """Transfers between pairs of ranks. Between two, they arrive in the order of their starts.
-
-    When a connection breaks, gloo fails the transfers that have not begun, but leaves one that
-    is under way to time out. So nobody waits for a large parcel itself. Its receiver waits for an
-    empty seal that follows it, and its sender for an empty receipt.
-    """
-
-    def __init__(
-        self, peers: Any, collective: Callable[[], AbstractContextManager[None]], over_nccl: bool
-    ) -> None:
-        self._peers, self._collective, self._over_nccl = peers, collective, over_nccl
-        self._sendings: list[dist.Work] = []
-        self._receipts_due: set[int] = set()
-        self._receipts_owed: set[int] = set()
-
-    def start(self, sent: Sequence[Parcel], awaited: Sequence[Parcel]) -> Callable[[], None]:
-        """Returns a wait for what is `awaited`. What is `sent` is in use until it has arrived.
-
-        The tensors are on one device. Over NCCL, every rank must have a part in a group's first.
-        """
-        sent, awaited = ([(r, t) for r, t in parcels if t.numel()] for parcels in (sent, awaited))
-        if self._over_nccl and any(tensor.is_cuda for _, tensor in (*sent, *awaited)):
-            return partial(self._await, self._begin(sent, awaited))
-        inbox = [(r, t if t.is_cpu else torch.empty_like(t, device="cpu")) for r, t in awaited]
-        outbox = [(rank, tensor.cpu()) for rank, tensor in sent]
-        due, owed = ({r for r, t in box if t.nbytes >= _SMALL_BYTES} for box in (outbox, inbox))
-        self._receipts_due |= due
-        self._receipts_owed |= owed
-        arrivals = self._on_host(outbox + _empties(due), inbox + _empties(owed))
-
-        def wait() -> None:
-            self._await(reversed(arrivals))  # the seals first
-            for (_, tensor), (_, received) in zip(awaited, inbox, strict=True):
-                if received is not tensor:
-                    tensor.copy_(received)
-
-        return wait
-
-    def finish(self) -> None:
-        """After every wait. All that was sent has then left."""
-        self._await(self._on_host(_empties(self._receipts_owed), _empties(self._receipts_due)))
-        self._await(self._sendings)
-
-    def _on_host(self, sent: list[Parcel], awaited: list[Parcel]) -> list[dist.Work]:
-        transfers = self._begin(sent, awaited)
-        self._sendings += transfers[len(awaited) :]
-        return transfers[: len(awaited)]
-
-    def _begin(self, sent: Sequence[Parcel], awaited: Sequence[Parcel]) -> list[dist.Work]:
-        # gloo sends only once it hears that the peer is ready, which must not queue behind data.
-        operations = [
-            dist.P2POp(operation, tensor, group=self._peers, group_peer=rank)
-            for operation, parcels in ((dist.irecv, awaited), (dist.isend, sent))
-            for rank, tensor in parcels
-        ]
-        with self._collective():
-            return dist.batch_isend_irecv(operations) if operations else []
-
-    def _await(self, transfers: Iterable[dist.Work]) -> None:
-        with self._collective():
-            for transfer in transfers:
-                transfer.wait()
-
-
-def _empties(ranks: Iterable[int]) -> list[Parcel]:
-    return [(rank, torch.empty(0, device="cpu")) for rank in ranks]
-
-
-def _compress(
-    state: tuple[Callable[..., Any], dist.ProcessGroup], bucket: dist.GradBucket
-) -> torch.futures.Future[Tensor]:
-    """DDP refuses its bf16 hook by name on gloo, though gloo can add that type."""
-    hook, peers = state
-    return hook(peers, bucket)  # type: ignore[no-any-return]

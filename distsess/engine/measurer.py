@@ -61,8 +61,6 @@ def place(module: torch.nn.Module, config: Config, device: torch.device | None) 
 
 
 class Measurer(torch.nn.Module):
-    """DistributedDataParallel wraps this, so it sees whatever `measure` does with the model."""
-
     def __init__(
         self,
         task: Task,

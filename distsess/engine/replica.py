@@ -160,8 +160,7 @@ class Replica:
         with self._undo.around_hooks() if self._plan.config.cluster.most > 1 else nullcontext():
             self._run_hooks("before_update", batch.start)
         guard.before_update()
-        score = self._scoreboard.post(batch, self._strategy.backward(batch))
-        self._strategy.exchange(batch, score.table)
+        score = self._strategy.backward(batch, self._scoreboard.post)
         loss, count = score.loss
         mean = self._strategy.mean_gradient(batch, count)
         weight = batch_weight(self._plan.training, batch.start, batch.size)

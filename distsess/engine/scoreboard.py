@@ -39,7 +39,7 @@ class Scoreboard:
         """Those that have columns. Every rank has the same."""
 
     def post(self, batch: DealtBatch, mine: list[Sums]) -> Score:
-        """Its table has only this rank's rows, until `Strategy.exchange`."""
+        """Its table has only this rank's rows, until the strategy has added it up."""
         # A row for each micro-batch: adding zeros is exact, so the deal cannot change a sum.
         names = self.names if self._group.size > 1 else []
         shape = batch.parts, _FIRST + 3 * len(names)

@@ -1,29 +1,35 @@
 """How the model is laid over the ranks, and how a batch's gradient is added and stepped on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from distsess.config.keys import Config
 from distsess.control.plan import Plan
 from distsess.control.sums import Sums
+from distsess.engine.adders import Adder, AllReduce, Shares, Slices
+from distsess.engine.buckets import Layout
 from distsess.engine.buffers import KeptBuffers
+from distsess.engine.exchange import Exchange, one_leaf_each
 from distsess.engine.group import Group
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import Measurer, whole_model
 from distsess.engine.optimizers import optimizer_config
+from distsess.engine.scoreboard import Score
 from distsess.engine.state import TrainState
 from distsess.engine.stepper import Gradient, Stepper, total_norm
 from distsess.engine.task import Task
-from distsess.engine.transport import naming_lost_peers
-from distsess.engine.tree import Tree, add_over_ranks
-from distsess.feed.cut import DealtBatch
+from distsess.engine.tree import subtrees
+from distsess.feed.cut import DealtBatch, share
 from distsess.feed.seeding import generator_states, set_generator_states
+
+Poster = Callable[[DealtBatch, list[Sums]], Score]
+"""Puts this rank's sums into a table that has zeros for the others'."""
+_COMPRESSIONS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Strategy(ABC):
@@ -61,15 +67,8 @@ class Strategy(ABC):
         return {name: parameter for name, parameter in named if parameter.layout == torch.strided}
 
     @abstractmethod
-    def backward(self, batch: DealtBatch) -> list[Sums]:
-        """Returns this rank's sums. `exchange` must follow."""
-
-    def exchange(self, batch: DealtBatch, table: torch.Tensor) -> None:
-        """Leaves the whole batch's gradient in `.grad`, if `backward` has not.
-
-        `table` has a row for each micro-batch. It fills in the other ranks', which come as zeros.
-        """
-        self.group.add_up(table)
+    def backward(self, batch: DealtBatch, post: Poster) -> Score:
+        """Leaves the whole batch's gradient in `.grad`. Returns the score, with all ranks' rows."""
 
     def norm(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         """Of tensors that are laid out as parameters are. Every rank gets the same bits."""
@@ -77,7 +76,7 @@ class Strategy(ABC):
 
     @torch.no_grad()
     def mean_gradient(self, batch: DealtBatch, count: torch.Tensor) -> Gradient:
-        """After `exchange`. `count` is what the whole batch's loss is a mean over."""
+        """After `backward`. `count` is what the whole batch's loss is a mean over."""
         used = [p for p in self.state.optimizers.parameters if p.grad is not None]
         gradients: list[Any] = [parameter.grad for parameter in used]
         divisor = (count + (count == 0)) / self._multiplier(batch)
@@ -110,18 +109,14 @@ class Strategy(ABC):
 
     def own_norm(self, loss: torch.Tensor) -> float:
         """Of the gradient of a loss that this rank alone has measured, or in rounds all alike."""
-        gradients = self._unshared(loss)
+        self.measurer.zero_grad()
+        torch.autograd.backward(loss)  # not `grad`, which reentrant checkpoints refuse
+        gradients = [p.grad for p in self.measurer.parameters() if p.grad is not None]
         return float(total_norm(gradients)) if gradients else 0.0
 
     def _multiplier(self, batch: DealtBatch) -> int:
         """What `.grad` must be multiplied by to be the sum."""
         return 1
-
-    def _unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        """By `backward`, which reentrant checkpoints need."""
-        self.measurer.zero_grad()
-        torch.autograd.backward(loss)
-        return [p.grad for p in self.measurer.parameters() if p.grad is not None]
 
 
 def strategy_for(config: Config) -> type[Strategy]:
@@ -129,150 +124,110 @@ def strategy_for(config: Config) -> type[Strategy]:
         from distsess.engine.sharding.strategy import Sharded  # FSDP takes long to import
 
         return Sharded
-    return FixedTree if config.reproducible else AllReduce
+    return FixedTree if config.reproducible else Accumulating
 
 
-class AllReduce(Strategy):
-    """DistributedDataParallel, which overlaps the exchange with the backward pass.
+class _Replicated(Strategy):
+    """Every rank holds the whole model and takes the whole step, so any can heal another."""
 
-    One rank alone has nothing to exchange, and no `_module`.
-    """
-
-    _module: Any = None
-
-    @property
-    def _narrow(self) -> bool:
-        return self._config.cluster.compression == "fp16" and self.group.size > 1
+    _layout: Layout | None = None
+    _may_overlap: bool | None = None
+    """None until a backward pass has shown that each gradient comes in one piece."""
 
     def regroup(self, is_new: bool) -> None:
         super().regroup(is_new)
-        self._wrap()
+        # NCCL connects in a group's first call, which needs every rank.
+        self.group.add_up(torch.zeros(1, device=self.measurer.device))
 
-    def _wrap(self) -> None:
-        """DDP exchanges what is trainable as it is made, so thawing calls for a new one."""
-        if self._module:
-            self._module._remove_autograd_hooks()
-            self._module = None
-        if self.group.size == 1:
-            return
-        measurer, self._wrapped = self.measurer, self.state.trained
-        flags = [parameter.requires_grad for parameter in self._wrapped]
-        for parameter in self._wrapped:
-            parameter.requires_grad_(True)
-        ignore = DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
-        ignore(measurer, [*dict(measurer.named_buffers(remove_duplicate=False))])  # type: ignore[no-untyped-call]
-        self._module = self.group.data_parallel(measurer, self._config.cluster.compression)
-        for parameter, flag in zip(self._wrapped, flags, strict=True):
-            parameter.requires_grad_(flag)
+    def _exchange(self, adder: Adder, shares: Shares) -> Exchange:
+        """After a forward pass, which may thaw. An idle rank measures too, and so sees that."""
+        self.state.adopt_thawed()
+        if not self._layout or self._layout.parameters is not self.state.trained:
+            self._layout = Layout(self.measurer.model, self.state.trained, self._travels_as)
+            self._may_overlap = None
+        return Exchange(self.group, self._layout.buckets(), adder, shares)
 
-    def backward(self, batch: DealtBatch) -> list[Sums]:
-        return self._together(batch) if self._module else self._alone(batch)
+    @abstractmethod
+    def _travels_as(self, dtype: torch.dtype) -> torch.dtype: ...
 
-    def _alone(self, batch: DealtBatch) -> list[Sums]:
+    def _last_backward(self, exchange: Exchange, loss: torch.Tensor, leaf: int) -> None:
+        # Waiting for a rank that is in one of the task's own collectives would never end.
+        talks = self.group.has_gathered or self.group.has_other_users
+        exchange.last_backward(loss, leaf, overlaps=bool(self._may_overlap) and not talks)
+        self._may_overlap = self._may_overlap is not False and not exchange.came_in_parts
+
+    def _finish(self, exchange: Exchange, score: Score) -> Score:
+        exchange.finish(score.table)
+        self.group.broadcast_tensors(self.measurer.stored_buffers().values())
+        return score
+
+
+class Accumulating(_Replicated):
+    """A rank adds its micro-batches in `.grad`, and the ranks' sums are then added."""
+
+    def backward(self, batch: DealtBatch, post: Poster) -> Score:
         rows: list[Sums] = [{} for _ in batch.mine]
         for part, sums in zip(batch.mine, rows, strict=True):
-            torch.autograd.backward(self.measurer(batch, part, sums))
-        self.state.adopt_thawed()
-        return rows
+            loss = self.measurer(batch, part, sums)
+            if batch.idle or self._multiplier(batch) > 1:
+                loss = loss * (0 if batch.idle else 1 / self._multiplier(batch))
+            if self.group.size == 1 or sums is not rows[-1]:
+                torch.autograd.backward(loss)
+                self.state.adopt_thawed()
+                _unshare_gradients(self.state.trained)
+        if self.group.size == 1:
+            return post(batch, rows)
+        adder = (Slices if self.measurer.device.type == "cpu" else AllReduce)(self.group)
+        shares = one_leaf_each([rank not in batch.idlers for rank in range(self.group.size)])
+        self._last_backward(exchange := self._exchange(adder, shares), loss, 0)
+        return self._finish(exchange, post(batch, [] if batch.idle else rows))
 
-    def _together(self, batch: DealtBatch) -> list[Sums]:
-        self.state.adopt_thawed()
-        if list(map(id, self.state.trained)) != list(map(id, self._wrapped)):
-            self._wrap()
-        rows: list[Sums] = []
-        for part in batch.mine:
-            rows.append({})
-            is_last = len(rows) == len(batch.mine)
-            with naming_lost_peers(), nullcontext() if is_last else self._module.no_sync():
-                loss = self._module(batch, part, rows[-1])
-                if self._narrow:  # a sum over a large batch would overflow float16
-                    loss = loss / batch.size
-                _backward(loss * 0 if batch.idle else loss)
-        for parameter in self.state.adopt_thawed():  # by the forward pass, so DDP knew nothing
-            self._average(parameter)
-        # DDP would send them as the next update begins, which rank 0 may not live to see.
-        self.group.broadcast_tensors(self.measurer.stored_buffers().values())
-        return [] if batch.idle else rows
-
-    def _average(self, parameter: torch.Tensor) -> None:
-        if self.group.add_up(torch.tensor(int(parameter.grad is not None))):
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            total = self.group.add_up(gradient.contiguous())
-            parameter.grad = gradient.copy_(total).div_(self.group.size)
+    def _travels_as(self, dtype: torch.dtype) -> torch.dtype:
+        narrow = _COMPRESSIONS.get(self._config.cluster.compression or "", dtype)
+        return dtype if dtype.is_complex else narrow
 
     def _multiplier(self, batch: DealtBatch) -> int:
-        """DDP averages over the ranks."""
-        return self.group.size * (batch.size if self._narrow else 1)
-
-    def _unshared(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        """After `backward`, DDP would count them as used."""
-        if not self._module:
-            return super()._unshared(loss)
-        parameters = [p for p in self.measurer.parameters() if p.requires_grad]
-        found = torch.autograd.grad(loss, parameters, allow_unused=True)
-        return [gradient for gradient in found if gradient is not None]
+        """A sum over a large batch would overflow float16."""
+        is_narrow = self._config.cluster.compression == "fp16" and self.group.size > 1
+        return batch.size * self.group.size if is_narrow else 1
 
 
-def _backward(loss: torch.Tensor) -> None:
-    try:
-        torch.autograd.backward(loss)
-    except RuntimeError as error:
-        if "ready only once" in str(error):
-            error.add_note("On several workers, gradient checkpointing needs use_reentrant=False.")
-        raise
+def _unshare_gradients(parameters: list[torch.Tensor]) -> None:
+    """Autograd gives `a.view(n) + b.view(n)` one gradient, which would be changed twice."""
+    seen = set()
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and gradient.layout == torch.strided:
+            if (address := gradient.data_ptr()) in seen:
+                parameter.grad = gradient.clone()
+            seen.add(address)
 
 
-class FixedTree(Strategy):
-    """Gives the same bits at any number of workers, by adding micro-batches in a `Tree`."""
+class FixedTree(_Replicated):
+    """Gives the same bits at any number of workers: each micro-batch is a leaf of one `Tree`."""
 
-    _mine: Tree
-    """From `backward` to `exchange`."""
-
-    def backward(self, batch: DealtBatch) -> list[Sums]:
-        # An idle rank measures too, so that it sees what a forward pass thaws or resizes.
-        rows = self._add_my_leaves(batch)
-        self.group.broadcast_tensors(self.measurer.stored_buffers().values())
-        return [] if batch.idle else rows
-
-    def exchange(self, batch: DealtBatch, table: torch.Tensor) -> None:
-        mine, self._mine = self._mine, Tree()
-        self._set_gradients(add_over_ranks(self.group, mine, batch.parts, table))
-
-    def _add_my_leaves(self, batch: DealtBatch) -> list[Sums]:
-        rows: list[Sums] = []
-        self._mine = Tree()
+    def backward(self, batch: DealtBatch, post: Poster) -> Score:
+        rows: list[Sums] = [{} for _ in batch.mine]
+        ranks = range(self.group.size)
+        shares = [subtrees(share(batch.parts, rank, len(ranks))) for rank in ranks]
         # Every micro-batch sees the buffers as the update found them, and only the first one's
         # changes (BatchNorm's statistics, say) are kept: no other rule ignores the deal.
         before, kept = (KeptBuffers(self.measurer.stored_buffers) for _ in range(2))
         before.keep()
-        for part in batch.mine:
-            rows.append({})
-            self.measurer.zero_grad()
-            self.measurer(batch, part, rows[-1]).backward()
-            if len(rows) == 1:
+        self.measurer.zero_grad()
+        for part, sums in zip(batch.mine, rows, strict=True):
+            loss = self.measurer(batch, part, sums)
+            if sums is rows[0]:
+                exchange = self._exchange(Slices(self.group), shares)
+            if sums is rows[-1]:
+                self._last_backward(exchange, loss, part)
+            else:
+                torch.autograd.backward(loss)
+                exchange.keep(part)
+            if sums is rows[0]:
                 kept.keep()
-                self._lay_out()
-            self._mine.push_leaf(part, self._flat_gradients())
-            (before if len(rows) < len(batch.mine) else kept).put_back()
-        return rows
+            (kept if sums is rows[-1] else before).put_back()
+        return self._finish(exchange, post(batch, [] if batch.idle else rows))
 
-    def _lay_out(self) -> None:
-        self.state.adopt_thawed()
-        self._parameters = self.state.trained
-        self._sizes = [parameter.numel() for parameter in self._parameters]
-        kinds = {parameter.dtype for parameter in self._parameters}
-        self._dtype = reduce(torch.promote_types, kinds, torch.float32)
-
-    def _flat_gradients(self) -> list[torch.Tensor]:
-        """All gradients, then for each parameter whether it was used."""
-        gradients = [p.new_zeros(p.numel()) if p.grad is None else p.grad for p in self._parameters]
-        used = torch.tensor([p.grad is not None for p in self._parameters], dtype=self._dtype)
-        return [*(g.reshape(-1) for g in gradients), used.to(self.measurer.device)]
-
-    def _set_gradients(self, total: torch.Tensor) -> None:
-        *pieces, uses = total.split([*self._sizes, len(self._sizes)])
-        for parameter, piece, used in zip(self._parameters, pieces, uses.tolist(), strict=True):
-            gradient = (piece if parameter.is_complex() else piece.real).view(parameter.shape)
-            if gradient.dtype != parameter.dtype or gradient.stride() != parameter.stride():
-                gradient = torch.empty_like(parameter).copy_(gradient)
-            parameter.grad = gradient if used else None
+    def _travels_as(self, dtype: torch.dtype) -> torch.dtype:
+        kinds = {parameter.dtype for parameter in self.state.trained}
+        return reduce(torch.promote_types, kinds, torch.float32)

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import chain, repeat
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from distsess.engine import connections
+from distsess.engine.chutes import Chutes, open_chutes
 from distsess.errors import RunError
 
 _SECONDS_BETWEEN_ROLL_CALLS = 0.02
@@ -49,6 +50,7 @@ class Transport:
 
     def _become(self, peers: dist.ProcessGroup | None) -> None:
         self._peers: Any = peers
+        self._chutes = Chutes({}, {})
         self.rank, self.size = (0, 1) if peers is None else (peers.rank(), peers.size())
 
     def join(
@@ -63,7 +65,7 @@ class Transport:
             self.is_cut = torch.tensor(bool(self.is_cut), device="cpu", pin_memory=own_gpus)
         self._await_all(store, size)
         before = connections.listeners()
-        with self._collective():
+        with self._collective(), _making_patient_threads():
             try:
                 dist.init_process_group(backend, None, timeout, size, rank, store)
             except RuntimeError:
@@ -76,6 +78,8 @@ class Transport:
                 self._become(self._made[-1])
         self._over_nccl = [*self._made] if own_gpus and size > 1 else []
         self._watch(connections.listeners() - before)
+        if size > 1 and not own_gpus:
+            self._chutes = open_chutes(rank, self._tell_all)
 
     def _await_all(self, store: dist.Store, size: int) -> None:
         """Unlike the forming of a process group, this wait can be cut."""
@@ -88,11 +92,14 @@ class Transport:
     def _watch(self, mine: set[connections.Address]) -> None:
         self._listeners = self._listeners | mine  # a new set, since another thread may be reading
         if self.size > 1:
-            everyones: list[Any] = [None] * self.size
-            with self._collective():
-                dist.all_gather_object(everyones, mine, group=self._peers)
-            self._listeners = self._listeners.union(*everyones)
+            self._listeners = self._listeners.union(*self._tell_all(mine))
             connections.probe(self._listeners)
+
+    def _tell_all(self, mine: Any) -> list[Any]:
+        everyones: list[Any] = [None] * self.size
+        with self._collective():
+            dist.all_gather_object(everyones, mine, group=self._peers)
+        return everyones
 
     def cut(self, all_are_idle: bool = False) -> None:
         """Any thread may call it. Whatever waits on a peer then fails, and so does the peer."""
@@ -160,6 +167,21 @@ class Transport:
             raise
 
 
+@contextmanager
+def _making_patient_threads() -> Iterator[None]:
+    """Threads that start meanwhile inherit a policy under which they interrupt no other.
+
+    gloo's thread spins on a lock that a sender holds. Where no core is free, it would interrupt
+    that very sender, and a message would take a time slice.
+    """
+    with ExitStack() as after:
+        with suppress(AttributeError, OSError):  # only Linux has the policy
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                after.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def _init_alone() -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
@@ -177,8 +199,8 @@ def use_interface_of(address: str) -> None:
 def naming_lost_peers() -> Iterator[None]:
     """Around code whose collectives do not pass through `Group`.
 
-    Those are a task's own, and the ones that DDP's C++ makes inside backward. There gloo's plain
-    RuntimeError can be told from the task's by nothing but its text.
+    Those are a task's own. There gloo's plain RuntimeError can be told from the task's by nothing
+    but its text.
     """
     try:
         yield

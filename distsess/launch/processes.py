@@ -34,7 +34,7 @@ class Processes:
         local_gpus(job.plan.config.cluster.device)
 
     def run(self, job: Job, show: Callable[[Any], None], interrupts: Interrupts) -> None:
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP's advice is not for our users
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # c10d's advice is not for our users
         cluster = job.plan.config.cluster
         desk = Desk(cluster, show, interrupts, bears_losses=self._replaces)
         self._board = Switchboard(Roster(cluster.most, cluster.max_restarts), desk, interrupts)

@@ -44,13 +44,7 @@ def member(meeting, world_rank, answers):
     group = Group(peers)
     rank, other = group.rank, 1 - group.rank
     mine = torch.tensor([rank + 1.0])
-    model = group.data_parallel(layer := torch.nn.Linear(1, 1), None)
-
-    def backward():
-        with naming_lost_peers():
-            model(mine).backward()
-
-    backward()
+    group.start_adding_up(begun := mine.clone())()
     group.scatter_sum(scattered := torch.empty(1), mine * torch.tensor([[10], [100]]))
     found = {
         "broadcast": [group.broadcast(str(rank) * n, source=1) for n in (1, 8173, 8174, 50000)],
@@ -58,12 +52,13 @@ def member(meeting, world_rank, answers):
         "sum": group.add_up(mine.clone()).item(),
         "trade": group.trade({other: mine}, {other: mine})[0].item(),
         "scatter": scattered.item(),
-        "gradient": layer.weight.grad.item(),
+        "begun": begun.item(),
         "own fault": failure(lambda: group.gather(Unpicklable())),
     }
     if rank == 1:
         os._exit(0)
-    calls = [backward, lambda: group.broadcast(None, source=1), lambda: group.gather(0)]
+    calls = [lambda: group.broadcast(None, source=1), lambda: group.gather(0)]
+    calls += [lambda: group.start_adding_up(mine)()]
     calls += [lambda: group.add_up(mine), lambda: group.trade({}, {other: mine})]
     answers.send(found | {"after the death": set(map(failure, calls))})
     os._exit(0)
@@ -83,7 +78,7 @@ def test_collectives_stay_within_the_group_and_a_death_has_a_type(tmp_path):
         "sum": 3,
         "trade": 2,
         "scatter": 30,
-        "gradient": 1.5,
+        "begun": 3,
         "own fault": RuntimeError,
         "after the death": {LostPeerError},
     }

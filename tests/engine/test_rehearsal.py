@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections import Counter
 from contextlib import suppress
 from typing import ClassVar
@@ -26,6 +27,7 @@ from torch.utils.data import TensorDataset
 import distsess as ds
 from distsess.children import Child
 from distsess.engine.rehearsal import PATIENT_SECONDS, Findings, rehearse_task
+from distsess.engine.strategy import Accumulating
 from distsess.planning.dry_run import try_run
 from distsess.planning.prepare import prepare
 from distsess.verify import verify
@@ -453,8 +455,9 @@ def test_it_does_not_outlive_a_killed_trainer(tmp_path):
 class ThriceWrong(Keeps, Negatives):
     def measure(self, model, batch):
         loss = super().measure(model, batch)["loss"]
-        under_ddp = nn.parallel.DistributedDataParallel._active_ddp_module is not None
-        return {"loss": ds.Sum(loss.total * (2 if under_ddp else 1), loss.count)}
+        callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+        is_wrong = any(isinstance(each, Accumulating) and each.group.size > 1 for each in callers)
+        return {"loss": ds.Sum(loss.total * (2 if is_wrong else 1), loss.count)}
 
 
 @pytest.mark.cluster

@@ -12,9 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from distsess.engine import tree
+from distsess.engine import adders, tree
 from distsess.engine.group import Group
 from distsess.engine.transport import LostPeerError, use_interface_of
+from distsess.feed.cut import share
 from tests.support.traffic import bytes_sent
 
 pytestmark = pytest.mark.slow
@@ -78,25 +79,38 @@ def plain_sum(leaves):
 
 def exchange(group, leaves, kinds, length):
     held = [index for index in range(leaves) if index * group.size // leaves == group.rank]
-    mine, table = tree.Tree(), torch.zeros(leaves, 2, dtype=torch.float64)
-    for index in held or [0]:
+    shares = [tree.subtrees(share(leaves, rank, group.size)) for rank in range(group.size)]
+    first = torch.cat(leaf(next(iter(held), 0), kinds, length))
+    mine, before = tree.Tree(torch.empty_like(first)), first.clone()
+    for index in held if len(held) > 1 else ():
         mine.push_leaf(index, leaf(index, kinds, length))
-    table[held] = torch.tensor(held, dtype=torch.float64)[:, None] + 1
-    return tree.add_over_ranks(group, mine, leaves, table), table
+    adder = adders.Slices(group)
+    adder.start(mine.home, mine.nodes or [first], shares)
+    adder.finish()
+    assert same_bits(first, before)
+    return mine.home
+
+
+def same_bits(one, other):
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
 def is_exact(group, leaves, kind, length):
-    total, table = exchange(group, leaves, KINDS[kind], length)
     expected = plain_sum([torch.cat(leaf(index, KINDS[kind], length)) for index in range(leaves)])
-    same_bits = torch.equal(total.view(torch.uint8), expected.view(torch.uint8))
-    return same_bits and table.tolist() == [[index + 1] * 2 for index in range(leaves)]
+    return same_bits(exchange(group, leaves, KINDS[kind], length), expected)
 
 
 def faults_and_traffic(everyone):
-    before = bytes_sent()
-    total, _ = exchange(everyone, 8, KINDS["float32"], 100_000)
-    traffic = (bytes_sent() - before) / total.nbytes
-    faults = []
+    traffic = []
+    for group in (Group(everyone._peers), everyone):  # only a group that has joined has chutes
+        before = bytes_sent()
+        total = exchange(group, 8, KINDS["float32"], 100_000)
+        traffic.append((bytes_sent() - before) / total.nbytes)
+    cases = [(13, "mixed", 70_000), (5, "complex", 70_000), (8, "float32", 100_000)]
+    faults = [case for case in cases if not is_exact(everyone, *case)]
+    for chute in (*everyone._chutes.incoming.values(), *everyone._chutes.outgoing.values()):
+        chute._memory = chute._memory[:200_000]
+    faults += [("full", case) for case in cases if not is_exact(everyone, *case)]
     for ranks in ([0], [1, 2], [3, 4, 5, 6, 7], [0, 1, 2]):
         peers = dist.new_group(ranks)
         if everyone.rank not in ranks:
@@ -104,7 +118,7 @@ def faults_and_traffic(everyone):
         # Fewer numbers than ranks, several rounds, and rounds of parcels that need a seal.
         cases = [(*case, 1, 2**22) for case in product((1, 4), KINDS)]
         cases += [(*case, 300, 2**10) for case in product((1, 2, 3, 7, 8, 13), KINDS)]
-        for *case, tree._SLICE_BYTES in [*cases, (4, "float32", 70_000, 2**17)]:
+        for *case, adders._SLICE_BYTES in [*cases, (4, "float32", 70_000, 2**17)]:
             faults += [] if is_exact(Group(peers), *case) else [(len(ranks), *case)]
     everyone.add_up(torch.zeros(1))
     return faults, traffic
@@ -114,21 +128,21 @@ def faults_and_traffic(everyone):
 def test_any_deal_gives_the_trees_bits_for_an_all_reduces_traffic(tmp_path):
     faults, traffic = zip(*on_ranks(8, faults_and_traffic, tmp_path / "meeting"), strict=True)
     assert faults == ([],) * 8
-    assert traffic == pytest.approx([2 * 7 / 8] * 8, abs=0.02)
+    assert traffic == ([pytest.approx(2 * 7 / 8, abs=0.02), pytest.approx(0, abs=0.02)],) * 8
 
 
 def seconds_to_notice(group, dying):
     """Rank 0 sends more than a socket holds, and one of the two dies as it flows."""
     post, parcel = group.post(), torch.full((2**24,), 1.0 - group.rank)
-    wait = post.start([], [(0, parcel)]) if group.rank == 1 else None
+    dispatch = post.start([], [(0, parcel)]) if group.rank == 1 else None
     group.add_up(torch.zeros(1))
-    wait = wait or post.start([(1, parcel)], [])
+    dispatch = dispatch or post.start([(1, parcel)], [])
     while group.rank == dying:
         if parcel[0]:
             os._exit(0)
     began = time.monotonic()
     with pytest.raises(LostPeerError):
-        wait()
+        dispatch.wait()
         post.finish()
     return time.monotonic() - began
 

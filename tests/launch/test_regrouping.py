@@ -15,8 +15,8 @@ import torch.distributed as dist
 import distsess as ds
 from distsess.config.text import merged
 from distsess.engine import guard, strategy
+from distsess.engine.exchange import Exchange
 from distsess.engine.transport import LostPeerError
-from distsess.engine.tree import add_over_ranks
 from distsess.store.record import read_run
 from tests.support.mortal import Fate, rank
 from tests.support.toy import Toy, essence, rows, train_on
@@ -352,17 +352,20 @@ class AsOnGpus(Mortal):
     def model(self):
         guard.runs_ahead = lambda device: True
         if self.fate:
-            strategy.add_over_ranks = spoilt
+            strategy.Exchange = Spoilt
         return super().model()
 
 
-def spoilt(group, mine, leaves, table):
-    try:
-        return add_over_ranks(group, mine, leaves, table)
-    except LostPeerError:
-        group.cut()
-        table.fill_(1)
-        return mine.nodes[0].fill_(1)
+class Spoilt(Exchange):
+    def finish(self, scores):
+        try:
+            super().finish(scores)
+        except LostPeerError:
+            self._group.cut()
+            scores.fill_(1)
+            for bucket in self._buckets:
+                bucket.total.fill_(1)
+                bucket.give_back()
 
 
 def test_what_an_aborted_exchange_leaves_is_never_stepped_on(tmp_path):

@@ -8,12 +8,9 @@ import tomllib
 
 import pytest
 import torch
-from torch import distributed
-from torch.utils.checkpoint import checkpoint
 
 import distsess as ds
 from distsess.config.text import merged
-from distsess.engine.strategy import _backward
 from distsess.launch.remote import pack, unpack
 from distsess.planning.prepare import prepare
 from distsess.planning.surprises import mention_surprises
@@ -203,33 +200,6 @@ def test_data_that_a_worker_lacks(tmp_path):
     with pytest.raises(ds.InputError, match="Use paths that every node shares"):
         _own_datasets(local)
     assert len(_own_datasets(shared)["train"]) == 4
-
-
-def test_reentrant_checkpointing_on_several_workers(monkeypatch):
-    """A group of one has the same reducer as a larger one, and needs no process."""
-
-    class Twice(torch.nn.Sequential):
-        def forward(self, x, reentrant):
-            x = self[0](x)
-            for _ in range(2):
-                x = checkpoint(self[1], x, use_reentrant=reentrant)
-            return x.sum()
-
-    def gradient(reentrant):
-        model = Twice(torch.nn.Linear(1, 1), shared := torch.nn.Linear(1, 1))
-        replica = torch.nn.parallel.DistributedDataParallel(model)
-        _backward(replica(torch.ones(1), reentrant))
-        return shared.bias.grad.item(), 1 + shared.weight.item()
-
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        with pytest.raises(RuntimeError, match="needs use_reentrant=False"):
-            gradient(reentrant=True)
-        found, expected = gradient(reentrant=False)
-    finally:
-        distributed.destroy_process_group()
-    assert found == pytest.approx(expected)
 
 
 def test_the_extra_that_is_named_holds_transformers(monkeypatch):

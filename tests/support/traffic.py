@@ -6,6 +6,8 @@ import struct
 
 import psutil
 
+from distsess.engine import chutes
+
 _BYTES_SENT_AT = 200
 """Of `tcpi_bytes_sent` in `struct tcp_info`. `tcpi_bytes_retrans` follows."""
 
@@ -19,3 +21,8 @@ def bytes_sent():
         sent, repeated = struct.unpack_from("QQ", info, _BYTES_SENT_AT)
         total += sent - repeated
     return total
+
+
+def pretend_to_be_remote():
+    """Before this process joins a group, with which it will then share no memory."""
+    chutes.machine = os.getpid

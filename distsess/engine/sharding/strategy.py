@@ -20,6 +20,7 @@ from distsess.engine.group import Group
 from distsess.engine.hook import Hook
 from distsess.engine.measurer import new_model, place
 from distsess.engine.optimizers import check_sharded
+from distsess.engine.scoreboard import Score
 from distsess.engine.sharding.as_whole import AsWhole
 from distsess.engine.sharding.blocks import blocks_of, bytes_of
 from distsess.engine.sharding.casts import casting_again
@@ -27,7 +28,7 @@ from distsess.engine.sharding.exchange import Exchange, Route
 from distsess.engine.sharding.norm import exact_norm
 from distsess.engine.sharding.paging import Pager
 from distsess.engine.shards import is_sharded, local, rows_differ
-from distsess.engine.strategy import Strategy
+from distsess.engine.strategy import Poster, Strategy
 from distsess.engine.task import Task
 from distsess.errors import InputError
 from distsess.feed.cut import DealtBatch
@@ -167,7 +168,7 @@ class Sharded(Strategy):
         named = self._names.items()
         return {name: p for p, name in named if p.layout == torch.strided and not is_sharded(p)}
 
-    def backward(self, batch: DealtBatch) -> list[Sums]:
+    def backward(self, batch: DealtBatch, post: Poster) -> Score:
         rows: list[Sums] = []
         # As in `FixedTree`, only the first micro-batch's changes to buffers can ignore the deal.
         before, kept = (KeptBuffers(self.measurer.stored_buffers) for _ in range(2))
@@ -187,7 +188,8 @@ class Sharded(Strategy):
                     (before if number + 1 < len(batch.turns) else kept).put_back()
         self.group.broadcast_tensors(self.measurer.stored_buffers().values())
         self.state.adopt_thawed()
-        return rows
+        self.group.add_up((score := post(batch, rows)).table)
+        return score
 
     @contextmanager
     def _adding(self) -> Iterator[Callable[[Tensor, int], None]]:
