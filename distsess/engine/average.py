@@ -24,7 +24,7 @@ def statistics_of(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, st
 
 
 class Average:
-    """By name. A tensor joins with the value that it has when it is first seen."""
+    """By name. A tensor joins with the value that it first has, and leaves when it is not given."""
 
     def __init__(self, with_infinities: Collection[str]) -> None:
         self.values: dict[str, Tensor] = {}
@@ -36,10 +36,12 @@ class Average:
 
         Each element moves by itself, so a shard gets the bits of the whole.
         """
-        joining = [name for name in live if name not in self.values]
-        if (joining or not runs_ahead) and idle:
+        has_others = live.keys() != self.values.keys()
+        if (has_others or not runs_ahead) and idle:
             return
-        self.values |= {name: _widened(live[name]) for name in joining}
+        if has_others:
+            kept = {name: value for name, value in self.values.items() if name in live}
+            self.values = kept | {name: _widened(live[name]) for name in live if name not in kept}
         share: Any = ~idle * _share_of(update) if runs_ahead else _share_of(update)
         means, targets = [], []
         for name, tensor in live.items():
@@ -47,7 +49,8 @@ class Average:
             if runs_ahead and name.endswith(_STATISTICS):  # a halted pass may have left NaN there
                 target = target.where(~idle, mean)
             if name in self._with_infinities:  # as a mask has, and between which lies NaN
-                mean.copy_(mean.lerp(target.to(mean), share).where(target.isfinite(), target))
+                finite = mean.isfinite() & target.isfinite()
+                mean.copy_(mean.lerp(target.to(mean), share).where(finite, target))
             elif mean.dtype != target.dtype:  # one at a time, or all would be held twice
                 mean.lerp_(target.to(mean), share)
             else:

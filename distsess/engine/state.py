@@ -77,10 +77,9 @@ class TrainState:
 
     def note_update(self, update: int, idle: Tensor, runs_ahead: bool) -> None:
         """After the step and the hooks of this update of progress, which count unless `idle`."""
-        if self._averages:
-            self._average.move(self._averaged(), update, idle, runs_ahead)
-        else:  # after an amendment, a state keeps its average until it is trained on
-            self._average.values = {}
+        # A state keeps the average of what an amendment leaves out until it is trained on.
+        if self._averages or self._average.values:
+            self._average.move(self._averaged() if self._averages else {}, update, idle, runs_ahead)
 
     def _averaged(self) -> dict[str, Tensor]:
         """What the average follows. No frozen weight, so those are still stored only once."""
@@ -95,7 +94,7 @@ class TrainState:
     @contextmanager
     def evaluating(self, averaged: bool = True) -> Iterator[None]:
         """Meanwhile the model holds the weights to evaluate. Training never sees the difference."""
-        swapped = self._swapped()
+        swapped, was_training = self._swapped(), self.model.training
         kept = [(parameter, parameter.detach().clone()) for parameter in swapped.values()]
         for optimizer in self.optimizers.with_modes:
             optimizer.eval()
@@ -105,6 +104,8 @@ class TrainState:
             with self.keeping_flags():
                 yield
         finally:
+            if self._average.values and was_training and not self.model.training:
+                self.model.train()  # a layer may have merged the average into another weight
             for optimizer in self.optimizers.with_modes:
                 optimizer.train()
             for parameter, value in kept:  # there and back again would round
@@ -123,7 +124,7 @@ class TrainState:
     def _swapped(self) -> dict[str, Tensor]:
         groups = (group for each in self.optimizers.with_modes for group in each.param_groups)
         swapped = {parameter for group in groups for parameter in group["params"]}
-        averaged = self._averaged() if self._average.values else {}
+        averaged = self._parameters | self._averaged() if self._average.values else {}
         with_modes = {name: p for name, p in self._parameters.items() if p in swapped}
         return with_modes | {name: averaged[name] for name in self._average.values}
 
@@ -150,7 +151,7 @@ class TrainState:
         """A copy in host memory of all that this rank holds."""
         with self.evaluating():
             state = self.model.state_dict(keep_vars=True)
-            frozen = set(self._frozen.values())
+            frozen = {p for name, p in self._frozen.items() if name not in self._average.values}
             parts = [captured("model", state, lend, frozen, frozen if self.has_constants else ())]
         parts += [captured(part, value, lend) for part, value in self._other_parts().items()]
         structure: dict[str, Any] = {}

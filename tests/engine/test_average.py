@@ -11,8 +11,10 @@ import distsess as ds
 from distsess.config.text import merged
 from distsess.engine import guard
 from distsess.engine.average import Average
+from distsess.engine.state import TrainState
 from distsess.store.record import read_run
 from distsess.tracking.picture import draw
+from tests.launch.test_regrouping import survive
 from tests.support.toy import Toy, essence, settings, train, train_on
 
 AVERAGED = {"validation": {"average": True}}
@@ -181,6 +183,103 @@ def test_it_is_part_of_the_recipe_and_an_amendment_keeps_the_candidate_as_it_was
     assert off.value == on.metrics["unaveraged"]["loss"] != on.value
 
 
+class Freezes(Normalised):
+    def __init__(self, frozen):
+        super().__init__()
+        self.frozen = frozen
+
+    def model(self):
+        (model := super().model())[1].requires_grad_(not self.frozen)
+        return model
+
+
+def test_an_amendment_may_freeze_a_weight_that_has_an_average(tmp_path):
+    def go(frozen, updates):
+        changes = merged(STRAIGHT, {"stop": {"max_updates": updates}})
+        task = {"name": f"{__name__}:Freezes", "frozen": frozen}
+        return ds.TrainingSession(settings(tmp_path, task=task, **changes)).train(amend=frozen)
+
+    before = go(False, 20)
+    assert go(True, 20).test == before.test
+    assert go(True, 30).candidate.value < before.candidate.value
+    found = ds.load(str(tmp_path), task=Freezes(True))[1].weight
+    torch.testing.assert_close(found, states_of(Normalised())[20]["1.weight"])
+
+
+def test_an_entry_that_stops_being_infinite_is_averaged_from_then_on():
+    average = Average({"mask"})
+    for update, entry in enumerate([-math.inf, -math.inf, 1.0, 14.0], 1):
+        average.move({"mask": torch.tensor([entry])}, update, torch.tensor(False), False)
+    assert average.values["mask"].item() == pytest.approx(1 + 13 * 10 / 13)
+
+
+class Merges(torch.nn.Linear):
+    """As loralib's layers add their adapter to the frozen weight for evaluation."""
+
+    def __init__(self):
+        super().__init__(1, 1, bias=False)
+        self.weight.requires_grad_(False).fill_(1.0)
+        self.adapter = torch.nn.Parameter(torch.zeros(1, 1))
+
+    def train(self, mode=True):
+        self.weight += (self.training - mode) * self.adapter.detach()
+        return super().train(mode)
+
+
+def test_a_layer_that_merges_for_evaluation_takes_out_the_average_that_it_put_in(tmp_path):
+    state = TrainState(Toy(), model := Merges(), settings(tmp_path).optimizer, (), averages=True)
+    for update, value in enumerate([0.0, 11.0], 1):
+        model.adapter.detach().fill_(value)
+        state.note_update(update, torch.tensor(False), False)
+    with pytest.raises(ConnectionError), state.evaluating():
+        assert model.eval().weight.item() == pytest.approx(11)
+        raise ConnectionError("a lost peer cuts the pass short")
+    assert model.train().weight.item() == pytest.approx(1)
+
+
+class Tied(Normalised):
+    """The frozen layer stands twice, under two names."""
+
+    def model(self):
+        (model := super().model()).append(torch.nn.Linear(3, 3, bias=False))
+        model[4].weight = model[0].weight
+        return model
+
+
+class Thaw(ds.Hook):
+    def __init__(self):
+        self.states = {}
+
+    def before_update(self, model, progress):
+        model[0].requires_grad_(progress.updates >= 12)
+
+    def after_update(self, model, progress):
+        self.states[progress.updates] = {n: v.clone() for n, v in model.state_dict().items()}
+
+
+def test_a_tied_weight_that_thaws_joins_with_its_first_step_and_resumes(tmp_path):
+    thaw = Thaw()
+    for updates in (8, 20, UPDATES):
+        changes = merged(STRAIGHT, {"stop": {"max_updates": updates}})
+        ds.TrainingSession(settings(tmp_path, **changes), Tied(), hooks=[thaw]).train()
+    joined = {name: thaw.states[13][name] for name in ("0.weight", "0.bias", "4.weight")}
+    expected = weighed({t: s | (joined if t < 13 else {}) for t, s in thaw.states.items()})
+    found = ds.load(str(tmp_path), task=Tied()).state_dict()
+    torch.testing.assert_close({name: found[name] for name in expected}, expected)
+
+
+def test_without_validation_the_result_is_the_average_and_another_run_starts_from_it(tmp_path):
+    train(
+        tmp_path / "a",
+        Normalised(),
+        **merged(STRAIGHT, {"validation": {"every": None, "per_epoch": 0}}),
+    )
+    still = {"optimizer": {"lr": 1e-30}, "stop": {"max_updates": 1}}
+    train(tmp_path / "b", Normalised(), init_from=str(tmp_path / "a"), **merged(STRAIGHT, still))
+    found = ds.load(str(tmp_path / "b"), task=Normalised())[1].weight
+    torch.testing.assert_close(found, weighed(states_of(Normalised()))["1.weight"])
+
+
 def test_a_schedule_free_optimiser_is_refused_and_trains_without(tmp_path):
     class WithModes(torch.optim.SGD):
         train = eval = lambda self: None
@@ -220,6 +319,13 @@ def test_a_reproducible_run_is_the_same_however_it_is_resized(tmp_path, sharding
 
 
 @pytest.mark.slow
+def test_survivors_keep_it_and_pass_it_to_a_replacement(tmp_path):
+    deaths = {("exchange", 14): 0}
+    _, repeated = survive(tmp_path, deaths, workers=2, reproducible=True, **AVERAGED)
+    assert not repeated
+
+
+@pytest.mark.slow
 def test_shards_take_over_an_average_that_was_stored_whole_and_give_it_back(tmp_path):
     changes = merged(STRAIGHT, {"validation": {"every": "10 updates"}})
     train_on(2, tmp_path / "a", Normalised(), **changes)
@@ -228,3 +334,23 @@ def test_shards_take_over_an_average_that_was_stored_whole_and_give_it_back(tmp_
         train_on(2, tmp_path / "b", Normalised(), **merged(changes, now))
     values = [[verdict.value for verdict in verdicts(tmp_path / name)] for name in "ab"]
     assert values[1] == pytest.approx(values[0], rel=1e-9)
+
+
+@pytest.mark.slow
+def test_both_exports_of_an_adapter_hold_the_average(tmp_path):
+    from distsess.export.formats import export_run
+    from tests.tasks.causal_lm import test_runs as runs  # skips where peft is missing
+
+    task = runs.arguments(tmp_path, lora={"rank": 4})
+    result = runs.train(tmp_path / "run", task, validation={"average": True, "readings": 1})
+    (verdict,) = verdicts(tmp_path / "run")
+    assert verdict.value != pytest.approx(verdict.metrics["unaveraged"]["perplexity"], rel=1e-3)
+    tokenizer = runs.transformers.AutoTokenizer.from_pretrained(task["model"])
+    readers = {
+        "peft": runs.peft.AutoPeftModelForCausalLM.from_pretrained,
+        "huggingface": runs.load_base,
+    }
+    for kind, read in readers.items():
+        export_run(str(tmp_path / "run"), tmp_path / kind, kind)
+        loss = runs.library_loss(read(tmp_path / kind), tokenizer, runs.HELD_OUT)[0]
+        assert loss.exp().item() == pytest.approx(result.candidate.value, rel=1e-4)
