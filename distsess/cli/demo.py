@@ -43,6 +43,7 @@ optimizer:
 
 validation:
   per_epoch: 1
+  average: true    # judge and keep a running average of the weights
   readings: 3    # each verdict is the median of this many consecutive updates
   patience: 0    # roll back to the candidate at the first window that is no better
 
