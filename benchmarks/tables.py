@@ -1,10 +1,10 @@
 """The `tabular` task's defaults beside ANNdotNET's published validation figures.
 
-    python benchmarks/tables.py FOLDER
+    python benchmarks/tables.py FOLDER [KEY=VALUE ...]
 
 FOLDER holds ANNdotNET's own splits as NAME.train.ctf and NAME.valid.ctf. Each run is one
-`distsess train` command with default settings, timed from start to exit. The validation file both
-picks the candidate and gives the figure, as it did for ANNdotNET.
+`distsess train` command with default settings but for the given keys, timed from start to exit. The
+validation file both picks the candidate and gives the figure, as it did for ANNdotNET.
 """
 
 import argparse
@@ -27,7 +27,9 @@ PUBLISHED = {
 }
 
 
-def run(data: Path, folder: Path, name: str, seed: int) -> tuple[float, float, float]:
+def run(
+    data: Path, folder: Path, name: str, seed: int, keys: list[str]
+) -> tuple[float, float, float]:
     """The candidate's figure on the validation file, and the command's wall and CPU seconds."""
     target, metric, _ = PUBLISHED[name]
     files = {"train": f"{data / name}.train.ctf", "validation": f"{data / name}.valid.ctf"}
@@ -35,16 +37,17 @@ def run(data: Path, folder: Path, name: str, seed: int) -> tuple[float, float, f
     task = {"name": "tabular", **files, "target": target}
     config.write_text(json.dumps({"run_dir": run_dir, "seed": seed, "task": task}))
     before = os.times()
-    done = subprocess.run([sys.executable, "-m", "distsess", "train", config], capture_output=True)
+    command = [sys.executable, "-m", "distsess", "train", str(config), *keys]
+    done = subprocess.run(command, capture_output=True)
     _, _, user, system, wall = (now - then for now, then in zip(os.times(), before, strict=True))
     if done.returncode:
         sys.exit(done.stderr.decode())
     return open_candidate(run_dir).evaluate(None).metrics[metric], wall, user + system
 
 
-def row(data: Path, folder: Path, name: str) -> str:
+def row(data: Path, folder: Path, name: str, keys: list[str]) -> str:
     _, metric, published = PUBLISHED[name]
-    figures, wall, cpu = zip(*(run(data, folder, name, seed) for seed in SEEDS), strict=True)
+    figures, wall, cpu = zip(*(run(data, folder, name, seed, keys) for seed in SEEDS), strict=True)
     middle = round(median(figures), 3)  # the published figures have three places
     met = middle >= published if metric == "accuracy" else middle <= published
     return (
@@ -56,12 +59,13 @@ def row(data: Path, folder: Path, name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    data = parser.parse_args().folder
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
+    options = parser.parse_args()
     print("| Set | Metric | ANNdotNET | Median | Range | Most wall time | Most CPU time |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for name in PUBLISHED:
-            print(row(data, Path(folder), name), flush=True)
+            print(row(options.folder, Path(folder), name, options.keys), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Builds the network that a list of layers describes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,9 @@ class Network(nn.Module):
     """
 
     def __init__(
-        self, inputs: Sequence[Input], layers: list[Layer], activation: Activation
+        self, inputs: Sequence[Input], layers: list[Layer], activation: Activation, extra: int = 0
     ) -> None:
+        """The remaining layers take `extra` more values, after those of the inputs."""
         super().__init__()
         cut = max((i + 1 for i, layer in enumerate(layers) if layer.type == "lstm"), default=0)
         if any(each.sequence for each in inputs) != bool(cut):
@@ -36,25 +37,31 @@ class Network(nn.Module):
                 raise InputError("task.layers: a sparse input must first meet dense or embedding")
         towers = [each.width for each in inputs if each.sequence]
         self.towers = nn.ModuleList(_Stack([width], layers[:cut], activation) for width in towers)
-        widths = [layers[cut - 1].size or 0 if each.sequence else each.width for each in inputs]
-        self.head = _Stack(widths, layers[cut:], activation)
+        self.widths = [layers[cut - 1].size or 0 if x.sequence else x.width for x in inputs]
+        self.head = _Stack([*self.widths, extra], layers[cut:], activation)
 
     def forward(self, *inputs: Tensor | Steps) -> Any:
+        return self.head(self.after_towers(inputs))
+
+    def after_towers(self, inputs: Sequence[Tensor | Steps]) -> list[Tensor]:
         towers = iter(self.towers)
-        return self.head(
-            [
-                next(towers)([x.values], x.lengths)[x.lengths.cumsum(0) - 1]
-                if isinstance(x, Steps)
-                else x
-                for x in inputs
-            ]
-        )
+        return [
+            next(towers)([x.values], x.lengths)[x.lengths.cumsum(0) - 1]
+            if isinstance(x, Steps)
+            else x
+            for x in inputs
+        ]
 
 
-def build_network(inputs: Sequence[Input], layers: list[Layer], activation: Activation) -> Network:
-    size = check_parameters(lambda: Network(inputs, layers, activation), "task.layers")
+def build_network(
+    inputs: Sequence[Input],
+    layers: list[Layer],
+    activation: Activation,
+    kind: Callable[..., Network] = Network,
+) -> Network:
+    size = check_parameters(lambda: kind(inputs, layers, activation), "task.layers")
     check_room_for(size, "task.layers")
-    return Network(inputs, layers, activation)
+    return kind(inputs, layers, activation)
 
 
 class _Stack(nn.ModuleList):

@@ -1,7 +1,8 @@
 """The `tabular` task."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ from distsess.tasks.assets import FromAsset
 from distsess.tasks.protocols import Columns
 from distsess.tasks.registry import import_object
 from distsess.tasks.tabular.columns import EncodedColumns, typical_row
+from distsess.tasks.tabular.ensemble import Ensemble
 from distsess.tasks.tabular.layers import Layer, parse_sizes
-from distsess.tasks.tabular.network import build_network
+from distsess.tasks.tabular.network import Network, build_network
 from distsess.tasks.tabular.options import Options, default_layers, default_settings
+from distsess.tasks.tabular.ramps import FittedRamps, fit_ramps
 from distsess.tasks.tabular.rows import Rows, TableBatch
 from distsess.tasks.tabular.schema import Schema, fit_schema
 from distsess.tasks.tabular.targets import Classes
@@ -49,14 +52,26 @@ class Tabular(Task):
         if "schema" not in self.assets:
             chunks = _chunks(self.options.sources["train"], self._side("train"))
             self.assets["schema"] = fit_schema(chunks, self.options).model_dump(mode="json")
+            self._fit_ramps()
         # A resumed run must compare new readings with old ones on the same scale.
         self._unknown_as_zero = self.schema.unknown_as_zero
 
     def _fit_new_outputs(self) -> None:
         chunks = _chunks(self.options.sources["train"], self._side("train"))
         fitted = fit_schema(chunks, self.options).keeping(self.schema)
+        unchanged = [name for name, each in fitted.inputs if (name, each) in self.schema.inputs]
         self.assets["schema"] = fitted.model_dump(mode="json")
         self._unknown_as_zero = False
+        self._fit_ramps(keeping=unchanged)
+
+    def _fit_ramps(self, keeping: Sequence[str] = ()) -> None:
+        if self.options.ensemble:
+            rows = self._rows(self.options.sources["train"], self._side("train"))
+            new = fit_ramps(self.schema.inputs, rows.matrices)
+            kept = {
+                name: old for name, old in self.assets.get("ramps", {}).items() if name in keeping
+            }
+            self.assets["ramps"] = {name: each.model_dump() for name, each in new.items()} | kept
 
     def defaults(self) -> Mapping[str, Any]:
         train, (target, *others) = self.options.sources["train"], self.schema.targets
@@ -112,7 +127,14 @@ class Tabular(Task):
         elif isinstance(layers, str):
             layers = _hidden(layers, sum(each.width for each in inputs.values()), outputs)
         layers = [*layers, Layer(size=outputs, activation="none")]
-        return build_network(list(inputs.values()), layers, self.options.activation)
+        kind: Callable[..., Network] = Network
+        if self.options.ensemble:
+            stored = self.assets.get("ramps", {})
+            ramps = {
+                at: FittedRamps(**stored[name]) for at, name in enumerate(inputs) if name in stored
+            }
+            kind = partial(Ensemble, members=self.options.ensemble, ramps=ramps)
+        return build_network(list(inputs.values()), layers, self.options.activation, kind)
 
     def measure(self, model: Any, batch: TableBatch) -> Sums:
         if batch.unscorable:
@@ -120,9 +142,15 @@ class Tabular(Task):
         targets = self.schema.targets
         rows, losses = len(batch.targets[0]), {}
         sums: Sums = {}
-        outputs = self._outputs(model, batch)
+        # Trained on the loss of their mean, an ensemble's members would grow into one network.
+        members = self.options.ensemble if model.training else None
+        outputs = self._outputs(model, batch, by_member=bool(members))
         for target, output, truth in zip(targets, outputs, batch.targets, strict=True):
-            loss, own = target.measure(output, truth, f"{target.name}/" if targets[1:] else "")
+            prefix = f"{target.name}/" if targets[1:] else ""
+            loss, own = target.measure(output.mean(0) if members else output, truth, prefix)
+            if members:
+                of_all, _ = target.measure(output.flatten(0, 1), truth.repeat(members, 1), prefix)
+                loss = Sum(of_all.total / members, loss.count)
             losses[target.name + _OWN_LOSS] = loss
             sums |= own
         total = Sum(sum(loss.total for loss in losses.values()), rows)
@@ -142,14 +170,15 @@ class Tabular(Task):
         pairs = zip(self.schema.targets, self._outputs(model, batch), strict=True)
         return {name: values for t, output in pairs for name, values in t.predict(output).items()}
 
-    def _outputs(self, model: Any, batch: TableBatch) -> Sequence[Tensor]:
-        output, widths = model(*batch.inputs), [target.width for target in self.schema.targets]
-        if not isinstance(output, Tensor) or output.shape[1:] != (sum(widths),):
+    def _outputs(self, model: Any, batch: TableBatch, by_member: bool = False) -> Sequence[Tensor]:
+        output = (model.of_each_member if by_member else model)(*batch.inputs)
+        widths = [target.width for target in self.schema.targets]
+        if not isinstance(output, Tensor) or output.shape[1 + by_member :] != (sum(widths),):
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise InputError(
                 f"task.factory: expected (samples, {sum(widths)}) outputs, not {found}"
             )
-        return torch.split(output.to(torch.promote_types(output.dtype, torch.float32)), widths, 1)
+        return torch.split(output.to(torch.promote_types(output.dtype, torch.float32)), widths, -1)
 
     def _side(self, split: str) -> Side | None:
         if self._holds_out and split in ("train", "validation"):
