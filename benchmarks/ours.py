@@ -151,20 +151,23 @@ class Heavy(ds.Task):
 
 
 def save(threads: int) -> None:
-    """How much longer training takes, from asking for a commit until it has landed."""
-    calm = 60  # legs of five updates between commits, which give the usual pace
+    """How much longer training takes, from asking for a commit until it has landed.
+
+    For the first that is from the start, since its memory is made ready beside the first updates.
+    """
     times: list[float] = []
     held: list[float] = []
     paused = [0.0]
 
     def watch(event: ds.Event) -> object:
+        calm = 60 if held else 120  # legs of five updates, of which the last 50 give the usual pace
         if isinstance(event, ds.Trained):
             paused[-1] += event.seconds.get("saving", 0.0)
             times.append(time.perf_counter())
             return ds.Save() if len(times) == calm else None
         if isinstance(event, ds.Committed) and len(times) > calm and len(held) < w.SAVES:
-            usual = (times[calm - 1] - times[9]) / (calm - 10)
-            held.append(times[-1] - times[calm - 1] - usual * (len(times) - calm))
+            usual, since = (times[calm - 1] - times[calm - 51]) / 50, calm - 1 if held else 0
+            held.append(times[-1] - times[since] - usual * (len(times) - 1 - since))
             times.clear()
             if len(held) == w.SAVES:
                 w.report_saves(held, paused)

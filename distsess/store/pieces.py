@@ -87,7 +87,8 @@ def write_pieces(
 
     def write(file: str, names: list[str], links: Mapping[str, str]) -> None:
         def fill(scratch: Path) -> None:
-            starts = write_file(scratch, [(paths[name], arrays[name]) for name in names], links)
+            named = [(paths[name], arrays[name]) for name in names]
+            starts = write_file(scratch, named, links, is_read_next=folder.remote)
             placed = {
                 array: Extent(file, at, array.data.nbytes, _block_bytes(array), digests[array])
                 for array, at in starts.items()

@@ -11,6 +11,7 @@ import numpy as np
 from distsess.control.timeline import Progress
 from distsess.control.weights import Array, Weights
 from distsess.store.manifest import FORMAT_VERSION, check_version
+from distsess.store.uncached import UncachedFile
 
 DOCUMENTS = ("structure", "progress", "config", "assets")
 
@@ -49,6 +50,7 @@ def write_file(
     arrays: Iterable[tuple[str | None, Array]],
     links: Mapping[str, str],
     contents: Mapping[str, Array] | None = None,
+    is_read_next: bool = True,
 ) -> dict[Array, int]:
     """Returns the byte at which each array begins. Those with no name share one data set.
 
@@ -60,7 +62,8 @@ def write_file(
     starts: dict[Array, int] = {}
     # Through a Python file, a full disk is an OSError, no lock is asked for, and each write
     # releases the GIL, which h5py would otherwise hold against the training thread.
-    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+    stream = path.open("w+b") if is_read_next else UncachedFile(path)
+    with stream, h5py.File(stream, "w") as file:
         file.attrs["format_version"] = FORMAT_VERSION
         written: dict[Array, Any] = {}
         packed = bytearray()

@@ -38,6 +38,7 @@ def run(
         match command:
             case Train():
                 outcome = replica.train(command)
+                vault.prepare()
             case Diagnose():
                 outcome = replica.diagnose(command, still_alive)
             case Evaluate():

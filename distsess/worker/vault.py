@@ -1,11 +1,14 @@
 """From a key to the state that has it, wherever that lies."""
 
 import logging
+import resource
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
 
 from distsess.config.keys import Origin
 from distsess.control.weights import Array, Bytes, Weights, empty_arrays
@@ -14,6 +17,7 @@ from distsess.engine.memory import Reserve
 from distsess.engine.replica import Replica
 from distsess.engine.weights import load_model, misfits
 from distsess.errors import InputError
+from distsess.formats.memory import free_memory
 from distsess.store.folder import Folder
 from distsess.store.manifest import DamageError, StoredSnapshot
 from distsess.store.pieces import write_together
@@ -22,6 +26,9 @@ from distsess.store.record import starting_point
 from distsess.store.recovery import Recovered, recover
 from distsess.store.snapshot import Snapshot
 from distsess.store.writer import Writer
+
+_ROOM_TO_PREPARE = 4
+"""Free memory over the state's size. A run that is short of it may get by on a late first copy."""
 
 
 class Vault:
@@ -45,6 +52,7 @@ class Vault:
         self._writing: Future[object] | None = None
         self._reserves: defaultdict[str, Reserve] = defaultdict(Reserve)
         self._held: dict[int | StoredSnapshot, Weights] = {}
+        self._is_prepared = False
 
     @property
     def _is_keeper(self) -> bool:
@@ -81,6 +89,24 @@ class Vault:
             damage = error
         for each in filter(None, self._keepers.gather(damage)):
             raise each
+
+    def prepare(self) -> None:
+        """After an update. Fresh memory would make the first capture many times slower.
+
+        The sizes are estimates, since a `state_dict` may run the task's code.
+        """
+        state, group = self._replica.state, self._replica.group
+        if self._is_prepared or self._share or group.rank not in (0, group.size - 1):
+            return
+        self._is_prepared = True
+        is_all_copied = not state.has_constants
+        weights = [p for p in state.model.parameters() if p.requires_grad or is_all_copied]
+        moments = [getattr(each, "state", None) for each in state.optimizers.members]
+        sizes = {"model": _bytes_in(weights), "optimizer": _bytes_in(moments)}
+        is_capped = resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+        if not is_capped and _ROOM_TO_PREPARE * sum(sizes.values()) < free_memory():
+            for part, size in sizes.items():
+                self._reserves[part].prepare(size)
 
     def capture(self, key: int, describe: Callable[[Weights], Snapshot] | None) -> bool:
         """Starts to store the replica's state. False if that is not finite."""
@@ -136,7 +162,8 @@ class Vault:
     def release(self) -> None:
         """Gives its memory back."""
         self._held.clear()
-        self._reserves.clear()
+        while self._reserves:
+            self._reserves.popitem()[1].stop_preparing()
 
     def _lend(self, part: str, size: int) -> Bytes:
         return self._reserves[part].lend(size)
@@ -204,3 +231,8 @@ class Vault:
                 logging.getLogger("distsess").warning(message, listed)
             load_model(model, weights, without=left_out)
         self._replica.state.optimizers.follow_new_weights()
+
+
+def _bytes_in(nest: object) -> int:
+    tensors = (leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor))
+    return sum(t.nbytes for t in tensors if t.layout == torch.strided and not is_lazy(t))

@@ -18,7 +18,8 @@ _ROWS = 12  # so that any number of workers up to four has even shards
 
 class State:
     has_constants = False
-    optimizers = SimpleNamespace(is_own=False, base_rates=[1.0])
+    model = SimpleNamespace(parameters=tuple)
+    optimizers = SimpleNamespace(is_own=False, base_rates=[1.0], members=())
 
     def __init__(self, group, is_sharded):
         self._group, self._is_sharded = group, is_sharded

@@ -1,5 +1,6 @@
 import hashlib
 import shutil
+import threading
 from pathlib import Path
 
 import h5py
@@ -8,6 +9,7 @@ import torch
 
 import distsess as ds
 from distsess.control.timeline import Progress
+from distsess.engine import memory
 from distsess.engine.memory import Reserve
 from distsess.engine.weights import captured, unpacked
 from distsess.store import manifest
@@ -55,6 +57,34 @@ def test_a_copy_takes_the_memory_of_the_last_only_once_nothing_shares_that():
     del row
     squatter = torch.empty(4, 5)  # would take the address, had it gone back to malloc
     assert copy_of(3.0).data_ptr() == address != squatter.data_ptr()
+
+
+def test_memory_that_is_being_prepared_is_lent_and_then_left_alone():
+    reserve, before = Reserve(), threading.active_count()
+    reserve.prepare(2**26)
+    block = reserve._memory
+    loan = reserve.lend(2**26 + 1000)  # the size was an estimate
+    assert loan.ctypes.data == block.ctypes.data and threading.active_count() <= before
+    loan[:4096] = 1
+    reserve.prepare(2**26)
+    reserve.stop_preparing()
+    assert loan[:4096].all()
+
+
+class Large(Toy):
+    def model(self):
+        model = super().model()
+        model.wide = torch.nn.Parameter(torch.arange(1_100_001.0), requires_grad=False)
+        return model
+
+
+def test_a_large_model_is_copied_into_prepared_memory_and_stored_whole(tmp_path, monkeypatch):
+    touched = []
+    monkeypatch.setattr(memory, "_touch", lambda block, _: touched.append(len(block)))
+    result = train(tmp_path, Large(validation=0), stop={"max_updates": 2})
+    assert touched == [4 * (1_100_001 + 4 * 8 + 9)]
+    with h5py.File(result.candidate.path) as file:
+        assert torch.equal(torch.from_numpy(file["model/wide"][()]), torch.arange(1_100_001.0))
 
 
 def test_plain_h5py_reads_the_weights_and_they_give_the_hash(tmp_path):
