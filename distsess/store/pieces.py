@@ -14,6 +14,8 @@ from distsess.store.snapshot import write_file
 
 T = TypeVar("T")
 _SMALL_BYTES = 64 * 1024
+_UNSHARDED_BLOCK_BYTES = 2**20
+"""xxhash keeps the GIL for a small block. A whole tensor is seldom read by rows."""
 _MANY_WEIGHTS, _MANY_OTHERS = 2000, 500
 """In a part with more tensors the small ones are packed: HDF5 takes 0.1 ms to make a data set."""
 
@@ -125,7 +127,8 @@ def _paths(arrays: Mapping[str, Array]) -> dict[str, str | None]:
 
 def _block_bytes(array: Array) -> int:
     """Small enough that a rank reads little beyond its rows, and large enough for a short index."""
-    return max(_SMALL_BYTES, -(-math.prod(array.whole_shape) * array.data.itemsize // 128))
+    least = _SMALL_BYTES if array.rows else _UNSHARDED_BLOCK_BYTES
+    return max(least, -(-math.prod(array.whole_shape) * array.data.itemsize // 128))
 
 
 def _frames(path: Path, file: str, pieces: Iterable[Extent]) -> list[Extent]:

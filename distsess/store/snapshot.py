@@ -1,12 +1,14 @@
 """A snapshot, and the HDF5 files that hold it. docs/format.md specifies them."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distsess.control.timeline import Progress
 from distsess.control.weights import Array, Weights
@@ -66,24 +68,43 @@ def write_file(
     with stream, h5py.File(stream, "w") as file:
         file.attrs["format_version"] = FORMAT_VERSION
         written: dict[Array, Any] = {}
-        packed = bytearray()
+        packed, create = bytearray(), _creator(file)
         for name, array in arrays:
             if name is None:
                 if array not in starts:
                     starts[array] = len(packed)
                     packed += array.data.tobytes()
             elif array in written:
-                file[name] = written[array]
+                file[name] = h5py.Dataset(written[array])
             else:
                 data = (contents.get(name, array) if contents else array).data
-                written[array] = file.create_dataset(name, data=data)
-                written[array].attrs["dtype"] = array.dtype
+                written[array] = create(name, data, array.dtype)
         if packed:
             first = file.create_dataset("packed", data=np.frombuffer(packed, np.uint8)).id
             starts = {array: first.get_offset() + at for array, at in starts.items()}
         for name, other in links.items():
             file[name] = h5py.ExternalLink(other, name)
-        return starts | {array: dataset.id.get_offset() or 0 for array, dataset in written.items()}
+        return starts | {array: dataset.get_offset() or 0 for array, dataset in written.items()}
+
+
+def _creator(file: Any) -> Callable[[str, NDArray[Any], str], Any]:
+    """Makes data sets as `create_dataset` would, which holds the GIL three times as long."""
+    from h5py import h5a, h5d, h5p, h5s, h5t, string_dtype
+
+    link, layout = h5p.create(h5p.LINK_CREATE), h5p.create(h5p.DATASET_CREATE)
+    link.set_create_intermediate_group(True)
+    layout.set_obj_track_times(False)
+    scalar, text = h5s.create(h5s.SCALAR), string_dtype()
+    stored_as = cache(partial(h5t.py_create, logical=True))
+
+    def create(name: str, data: NDArray[Any], dtype: str) -> Any:
+        space = h5s.create_simple(data.shape)
+        made = h5d.create(file.id, name.encode(), stored_as(data.dtype), space, layout, link)
+        made.write(h5s.ALL, h5s.ALL, np.asarray(data, order="C"))
+        h5a.create(made, b"dtype", stored_as(text), scalar).write(np.array(dtype, text))
+        return made
+
+    return create
 
 
 def write_snapshot(
