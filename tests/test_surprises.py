@@ -42,6 +42,7 @@ def prepared(tmp_path, monkeypatch):
         ("test.max_samples=2", [TEXT], []),
         ("task.model.heads=2", [TEXT], [TEXT, "task.model.type=transformer"]),
         ("task.model.context=2", [TEXT, "task.model.type=gru"], None),
+        ("task.model.recurrent_dropout=0.1", [TEXT, "task.model.type=transformer"], [TEXT]),
         ("task.holdout=0.5", [TABLE, "task.validation=table.csv"], [TABLE]),
         ("task.activation=tanh", [TABLE, "task.factory=module:build"], [TABLE]),
     ],

@@ -15,6 +15,7 @@ from tests.tasks.causal_lm.test_texts import LINES, save_model
 
 def language_model(work):
     model = {"embedding": 8, "hidden": 8, "tie_weights": True}
+    model |= {"word_dropout": 0.5, "recurrent_dropout": 0.5}
     return {"name": "language_model", "train": write(work / "a.txt", sentences(99)), "model": model}
 
 

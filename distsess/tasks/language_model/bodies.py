@@ -3,6 +3,10 @@
 Inputs are (time, row, features), and every tensor of a state has the row as its second dimension.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -10,6 +14,7 @@ from torch.nn import functional as F
 from distsess.tasks.language_model.options import ModelOptions
 
 State = tuple[Tensor, ...]
+Body = Callable[[Tensor, State], tuple[Tensor, State]]
 
 
 class Recurrent(nn.Module):
@@ -21,22 +26,43 @@ class Recurrent(nn.Module):
         self.layers = nn.ModuleList(kind(size, options.hidden) for size in sizes)
         self.dropout = nn.Dropout(options.dropout)
 
-    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+    def thinned(self, share: float) -> Body:
+        """Itself with this share of the hidden-to-hidden weights dropped, the same at each call."""
+        layers: Any = self.layers
+        return partial(self, hidden=[F.dropout(layer.weight_hh_l0, share) for layer in layers])
+
+    def forward(
+        self, x: Tensor, state: State, hidden: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, State]:
+        """`hidden` stands in for each layer's hidden-to-hidden weights."""
         # Many CPUs have no bf16 LSTM, and rounding errors would pile up from step to step.
         with torch.autocast(x.device.type, enabled=False):
-            return self._run(x, state)
+            return self._run(x, state, hidden)
 
-    def _run(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+    def _run(self, x: Tensor, state: State, hidden: Sequence[Tensor]) -> tuple[Tensor, State]:
         after: list[Tensor] = []
         for depth, layer in enumerate(self.layers):
             x = self.dropout(x) if depth else x
+            run = partial(_with_hidden_weights, layer, hidden[depth]) if hidden else layer
             if isinstance(layer, nn.LSTM):
-                x, pair = layer(x, state[2 * depth : 2 * depth + 2] or None)
+                x, pair = run(x, state[2 * depth : 2 * depth + 2] or None)
                 after += pair
             else:
-                x, last = layer(x, state[depth] if state else None)
+                x, last = run(x, state[depth] if state else None)
                 after.append(last)
         return x, tuple(after)
+
+
+def _with_hidden_weights(layer: Any, hidden: Tensor, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+    """As `layer(x, state)`. Swapping the module's weight would have cuDNN move all its others."""
+    weights = layer.weight_ih_l0, hidden, layer.bias_ih_l0, layer.bias_hh_l0
+    # With biases, one layer, no dropout, in training, one direction, time first.
+    settings = True, 1, 0.0, True, False, False
+    zeros = x.new_zeros(1, x.shape[1], layer.hidden_size)
+    if isinstance(layer, nn.GRU):
+        return torch.gru(x, zeros if state is None else state, weights, *settings)
+    x, *pair = torch.lstm(x, state or (zeros, zeros), weights, *settings)
+    return x, pair
 
 
 class Transformer(nn.Module):

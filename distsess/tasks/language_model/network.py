@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from distsess.errors import InputError
 from distsess.formats.vocabulary import Vocabulary
 from distsess.tasks.language_model.batch import Segment
-from distsess.tasks.language_model.bodies import Recurrent, State, Transformer
+from distsess.tasks.language_model.bodies import Body, Recurrent, State, Transformer
 from distsess.tasks.language_model.options import ModelOptions
 from distsess.tasks.language_model.outputs import AdaptiveSoftmax, Softmax
 
@@ -29,6 +30,7 @@ class Network(nn.Module):
 
         self.embedding = nn.Embedding(len(vocabulary), options.embedding)
         self.dropout = nn.Dropout(options.dropout)
+        self.word_dropout, self.recurrent_dropout = options.word_dropout, options.recurrent_dropout
         self.body = (Transformer if options.type == "transformer" else Recurrent)(options)
         same = width == options.hidden
         self.projection = nn.Identity() if same else nn.Linear(options.hidden, width, bias=False)
@@ -48,7 +50,7 @@ class Network(nn.Module):
 
     def advance(self, ids: Tensor, state: State) -> tuple[Tensor, State]:
         """As `forward` for (time, row), carrying on from `state`, which is () at the start."""
-        hidden, state = self.body(self.dropout(self.embedding(ids)), state)
+        hidden, state = self._reader()(ids, state)
         log_probabilities = self.output(self.projection(self.dropout(hidden)))
         if self.has_classes:
             log_probabilities = log_probabilities[..., self.classes] + self.log_memberships
@@ -62,11 +64,22 @@ class Network(nn.Module):
             return self._losses(torch.cat(list(hidden)), torch.cat(targets))
         return torch.cat(list(map(self._losses, hidden, targets)))
 
+    def _reader(self) -> Body:
+        """From word ids to the body's output. Each call drops the same words and weights."""
+        body: Body = self.body
+        if self.training and self.recurrent_dropout and isinstance(body, Recurrent):
+            body = body.thinned(self.recurrent_dropout)
+        if not (self.training and self.word_dropout):
+            return lambda ids, state: body(self.dropout(self.embedding(ids)), state)
+        kept = F.dropout(self.embedding.weight.new_ones(len(self.vocabulary), 1), self.word_dropout)
+        return lambda ids, state: body(self.dropout(self.embedding(ids) * kept[ids]), state)
+
     def _hidden(self, segments: Sequence[Segment]) -> Iterator[Tensor]:
+        read = self._reader()
         state: State = ()
         for inputs, positions, _ in segments:
             state = tuple(part[:, : inputs.shape[1]].contiguous() for part in state)
-            hidden, state = self.body(self.dropout(self.embedding(inputs)), state)
+            hidden, state = read(inputs, state)
             yield hidden.flatten(0, 1).index_select(0, positions)
 
     def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:

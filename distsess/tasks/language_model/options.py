@@ -1,8 +1,8 @@
 """The arguments of the `language_model` task."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from distsess.config.sections import Count, Fraction, Positive, Section, Unused
 from distsess.formats.vocabulary import Format
@@ -42,6 +42,10 @@ class ModelOptions(Section):
     """How many layers."""
     dropout: Annotated[Fraction, Field(lt=1)] = 0.0
     """Applied to the embedding and to each layer's output."""
+    word_dropout: Annotated[Fraction, Field(lt=1)] = 0.0
+    """The share of the vocabulary whose embeddings each micro-batch reads as zeros."""
+    recurrent_dropout: Annotated[Fraction, Field(lt=1)] = 0.0
+    """The share of an LSTM's or GRU's hidden-to-hidden weights that each micro-batch leaves out."""
     tie_weights: bool = False
     """Use the embedding as the output layer, after a projection if `hidden` is another size."""
     heads: Count = 4
@@ -66,9 +70,17 @@ class ModelOptions(Section):
             raise ValueError("each adaptive cluster is 4 times narrower: raise hidden or use fewer")
         return self
 
+    @model_serializer(mode="wrap")
+    def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Stored recipes lack these keys where they are zero."""
+        optional = ("word_dropout", "recurrent_dropout")
+        return {key: value for key, value in dump(self).items() if value or key not in optional}
+
     def without_effect(self) -> Unused:
         if self.type != "transformer":
             yield ("heads", "context"), f"the model's type is {self.type}"
+        else:
+            yield ("recurrent_dropout",), "the model's type is transformer"
 
 
 class Options(TextOptions):

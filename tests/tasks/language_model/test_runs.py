@@ -62,6 +62,7 @@ def test_it_learns_the_grammar(trained):
 def test_a_resume_in_the_middle_of_an_epoch_changes_no_bit(tmp_path_factory):
     unbroken, broken = tmp_path_factory.mktemp("unbroken"), tmp_path_factory.mktemp("broken")
     model = {"dropout": 0.2, "tie_weights": True, "layers": 2}
+    model |= {"word_dropout": 0.2, "recurrent_dropout": 0.2}
     train(broken, 4, **model)
     assert train(broken, 8, **model).weights_sha256 == train(unbroken, 8, **model).weights_sha256
 
