@@ -13,9 +13,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.speed import ROOT, spread
-from tests.support.ray_cluster import Cluster
+from tests.support.ray_cluster import Cluster, Machine
 
 EXCHANGES = {"plain": (None, False), "fp16": ("fp16", False), "reproducible": (None, True)}
+
+
+def limit_rate(machine: Machine, megabits: int) -> None:
+    machine.shell(f"tc qdisc add dev eth0 root tbf rate {megabits}mbit burst 256kb latency 100ms")
 
 
 def main() -> None:
@@ -30,8 +34,7 @@ def main() -> None:
         cluster.environment["PYTHONPATH"] = str(ROOT)
         head = cluster.start_head("--num-cpus=1", "--include-dashboard=false")
         for machine in (head, cluster.start_worker("--num-cpus=1")):
-            shaper = f"tbf rate {options.megabits}mbit burst 256kb latency 100ms"
-            machine.shell(f"tc qdisc add dev eth0 root {shaper}")
+            limit_rate(machine, options.megabits)
         for _ in range(options.rounds):
             for name, (compression, reproducible) in EXCHANGES.items():
                 placed = {"workers": 2, "address": cluster.address, "compression": compression}

@@ -49,6 +49,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
                 "built-in": ("ours:lstm", ours | two),
                 "lightning": ("peers:lightning_lstm", peer | two),
                 "reproducible": ("ours:lstm", ours | two | {"reproducible": True}),
+                "same cut": ("ours:lstm", ours | two | {"batch": {"size": 32, "micro_size": 8}}),
                 "own task": ("ours:lstm", ours | two | {"own": True}),
                 "bare DDP": ("peers:bare_lstm", peer),
                 "one thread": ("ours:lstm", ours | one | {"threads": 1, "warm_up": 20}),
@@ -58,6 +59,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
             [
                 ("built-in", "lightning", "rate"),
                 ("reproducible", "built-in", "rate"),
+                ("reproducible", "same cut", "rate"),
                 ("own task", "lightning", "rate"),
                 ("own task", "bare DDP", "rate"),
                 ("built-in", "one thread", "rate"),
