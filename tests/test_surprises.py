@@ -53,6 +53,10 @@ def test_a_setting_is_warned_of_where_it_has_no_effect(prepared, setting, idle_w
     assert used_with is None or prepared([*used_with, setting]).surprises == []
 
 
+def test_an_average_counts_without_validation(prepared):
+    assert prepared([TEXT, "validation.average=true"]).surprises == []
+
+
 @pytest.mark.parametrize("overrides", [[TEXT], [TABLE, "task.holdout=0"]])
 def test_defaults_get_no_warning_even_when_spelt_out(prepared, overrides):
     first = prepared(overrides)

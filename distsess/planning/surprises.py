@@ -19,7 +19,7 @@ from distsess.redaction import hidden_keys
 
 logger = logging.getLogger("distsess")
 
-_WITHOUT_READINGS = ("per_epoch", "split", "anneal_factor", "goal")
+_WITHOUT_READINGS = ("per_epoch", "split", "anneal_factor", "goal", "average")
 """Validation's keys that still count when there is none, or that planning fills in."""
 
 
