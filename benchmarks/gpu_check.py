@@ -29,6 +29,7 @@ from torch.utils.data import TensorDataset
 import distsess as ds
 from benchmarks.workloads import Stopwatch
 from distsess.config.text import merged
+from distsess.engine import buckets
 from distsess.engine.devices import local_device, local_gpus
 from distsess.engine.transport import use_interface_of
 from distsess.errors import one_line
@@ -97,6 +98,14 @@ class NextWord(ds.Task):
     length: int = 8
     samples: int = BATCH * UPDATES
     dropout: float = 0.0
+    in_small_buckets: bool = True
+    """Or so small a model would be one bucket, and nothing would leave during backward."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """On each worker."""
+        vars(self).update(state)
+        if self.in_small_buckets:
+            buckets._BUCKET_BYTES.update(cpu=2**16, gpu=2**16)
 
     def model(self) -> Network:
         torch.manual_seed(0)  # so that a bare loop starts from the same weights
@@ -280,7 +289,8 @@ class Timing:
 def speed(machine: Machine, workers: int, sharding: str | None = None) -> str:
     """32 sequences for each worker, of 50 million parameters on a GPU, in float32."""
     shape = (1024, 6, 128) if machine.gpus else (192, 3, 16)
-    task, timing = NextWord(*shape, samples=32 * workers * (WARM_UP + TIMED)), Timing()
+    task = NextWord(*shape, samples=32 * workers * (WARM_UP + TIMED), in_small_buckets=False)
+    timing = Timing()
     quietly = {
         "batch": {"size": 32 * workers, "micro_size": 32},
         "checkpoint": {"every": "1 epochs"},

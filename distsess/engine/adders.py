@@ -36,7 +36,7 @@ class Adder(Protocol):
 
 
 class AllReduce:
-    """In the backend's order. NCCL knows the links, and adds with no help from the host."""
+    """In NCCL's order. It knows the links, and adds with no help from the host."""
 
     def __init__(self, group: Group) -> None:
         self._group = group

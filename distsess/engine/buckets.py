@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from distsess.engine.tree import Tree
 
 _BUCKET_BYTES = {"cpu": 2**20, "gpu": 2**25}
 """A gradient this large travels alone, and so without a copy. Smaller ones are joined up to it."""
+_ALIGNMENT = 64
+"""In elements. No kernel tells addresses apart that differ by a multiple of this."""
 
 
 @dataclass
@@ -35,8 +38,8 @@ class Layout:
         parameters: Sequence[Tensor],
         travels_as: Callable[[torch.dtype], torch.dtype],
     ) -> None:
-        self.parameters, self.device = parameters, parameters[0].device
-        on_host = self.device.type == "cpu"
+        self.parameters, self._device = parameters, parameters[0].device
+        on_host, travels_as = _is_host(self._device), cache(travels_as)
         limit = _BUCKET_BYTES["cpu" if on_host else "gpu"]
         tables = _tables_of(model) if on_host else set()  # finding rows would wait for a device
         self._places: list[Place] = []
@@ -52,20 +55,27 @@ class Layout:
             joinable.size += parameter.numel()
             self._sizes[dtype] += parameter.numel()
             joinable = joinable if joinable.size * dtype.itemsize < limit else None
-        self._reserves = {dtype: Reserve() for dtype in self._sizes}
+        self._reserves = {dtype: Reserve() for dtype in +self._sizes if on_host}
 
     def buckets(self) -> list["Bucket"]:
         """Empty ones, last layer first, as a backward pass tends to fill them."""
-        flat = {dtype: self._memory(dtype, size) for dtype, size in self._sizes.items()}
-        return [
-            Bucket(place, flat[place.dtype].narrow(0, place.start, place.size))
-            for place in reversed(self._places)
-        ]
+        flat = {
+            dtype: torch.from_numpy(reserve.lend(self._sizes[dtype] * dtype.itemsize)).view(dtype)
+            for dtype, reserve in self._reserves.items()
+        }
 
-    def _memory(self, dtype: torch.dtype, size: int) -> Tensor:
-        if self.device.type != "cpu" or not size:
-            return torch.empty(size, dtype=dtype, device=self.device)
-        return torch.from_numpy(self._reserves[dtype].lend(size * dtype.itemsize)).view(dtype)
+        def memory(place: Place) -> Tensor:
+            if place.dtype in flat:
+                return flat[place.dtype].narrow(0, place.start, place.size)
+            # One by one, so that a device reuses what the gradients before have left.
+            gap = place.start % _ALIGNMENT
+            return torch.empty(gap + place.size, dtype=place.dtype, device=self._device)[gap:]
+
+        return [Bucket(place, partial(memory, place)) for place in reversed(self._places)]
+
+
+def _is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 def _tables_of(model: nn.Module) -> set[Tensor]:
@@ -80,10 +90,17 @@ def _tables_of(model: nn.Module) -> set[Tensor]:
 class Bucket:
     """One update's gradients of some parameters, from `.grad` and back to it."""
 
-    def __init__(self, place: Place, total: Tensor) -> None:
-        self.parameters, self.is_table = place.parameters, place.is_table
-        self.total, self.tree = total, Tree(total)
+    def __init__(self, place: Place, memory: Callable[[], Tensor]) -> None:
+        self.parameters, self.is_table, self._memory = place.parameters, place.is_table, memory
         self.used = [False] * len(self.parameters)
+
+    @cached_property
+    def tree(self) -> Tree:
+        return Tree(self._memory())
+
+    @property
+    def total(self) -> Tensor:
+        return self.tree.home
 
     def take(self, leaf: int, may_borrow: bool = False) -> None:
         """Moves the gradients into the tree. A borrowed one is sent from where it is.

@@ -54,20 +54,21 @@ def open_chutes(me: int, tell_all: Callable[[Any], list[Any]]) -> Chutes:
             files.callback(os.close, file := os.memfd_create(name))
             os.ftruncate(file, MOST_BYTES)
             offer = machine(), Path(f"/proc/{os.getpid()}/fd/{file}"), name
-        offers, memory = tell_all(offer), {}
-        for rank, other in enumerate(offers):
+        offers, pairs = tell_all(offer), {}
+        near = [r for r, other in enumerate(offers) if offer and other and other[0] == offer[0]]
+
+        def chute(source: int, target: int) -> Chute:
+            targets = [rank for rank in near if rank != source]
+            size = MOST_BYTES // len(targets) // mmap.PAGESIZE * mmap.PAGESIZE
+            _, path, name = offers[source]
+            return Chute(_mapped(path, name, targets.index(target) * size, size))
+
+        for rank in set(near) - {me}:
             with suppress(OSError):
-                if offer and other and other[0] == offer[0]:
-                    memory[rank] = _mapped(*other[1:])
-        reach = tell_all([*memory])  # which also keeps the files open until all have tried
-
-    def chute(source: int, target: int) -> Chute:
-        targets = [rank for rank in reach[source] if rank != source]
-        size = MOST_BYTES // len(targets) // _CACHE_LINE * _CACHE_LINE
-        return Chute(memory[source].narrow(0, targets.index(target) * size, size))
-
-    near = [r for r in memory if r != me and {me, r} <= {*reach[me]} & {*reach[r]}]
-    return Chutes({r: chute(me, r) for r in near}, {r: chute(r, me) for r in near})
+                pairs[rank] = chute(me, rank), chute(rank, me)
+        reach = tell_all([*pairs])  # which also keeps the files open until all have tried
+    mutual = [rank for rank in pairs if me in reach[rank]]
+    return Chutes({r: pairs[r][0] for r in mutual}, {r: pairs[r][1] for r in mutual})
 
 
 def machine() -> tuple[object, ...]:
@@ -76,9 +77,10 @@ def machine() -> tuple[object, ...]:
     return boot, *(Path("/proc/self/ns", kind).readlink() for kind in ("pid", "net"))
 
 
-def _mapped(path: Path, name: str) -> Tensor:
+def _mapped(path: Path, name: str, start: int, size: int) -> Tensor:
+    """No more than is needed, since even untouched memory counts against `ulimit -v`."""
     # Machines that were cloned from one running image have the same boot and namespaces.
     if name not in path.readlink().name:
         raise FileNotFoundError(path)
     with path.open("r+b") as file:
-        return torch.frombuffer(mmap.mmap(file.fileno(), MOST_BYTES), dtype=torch.uint8)
+        return torch.frombuffer(mmap.mmap(file.fileno(), size, offset=start), dtype=torch.uint8)

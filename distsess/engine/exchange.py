@@ -19,8 +19,8 @@ class Exchange:
         self._group, self._buckets, self._adder, self._shares = group, buckets, adder, shares
         self._tables = [bucket for bucket in buckets if bucket.is_table and group.size > 1]
         self._unsent = deque(bucket for bucket in buckets if bucket not in self._tables)
-        self.came_in_parts = False
-        """A gradient grew twice in one pass, as a shared weight's does in reentrant checkpoints."""
+        self.is_regular = True
+        """Each gradient came in the pass itself, on its stream, and then stayed as it was."""
 
     def keep(self, leaf: int) -> None:
         """After a backward pass that makes a leaf, and is not this rank's last."""
@@ -32,19 +32,29 @@ class Exchange:
         watched = self._unsent if self._group.size > 1 and len(self._unsent) > 1 else ()
         awaited = {bucket: {p for p in bucket.parameters if p.requires_grad} for bucket in watched}
         homes = {parameter: bucket for bucket, each in awaited.items() for parameter in each}
+        stamps: dict[Tensor, object] = {}
+        contexts = set[object]()
         gone: list[Tensor] = []
 
+        def note_context(_: Tensor) -> None:
+            contexts.add(_context_on(self._buckets[0].parameters[0].device))
+            self.is_regular &= len(contexts) == 1
+
         def arrived(parameter: Tensor) -> None:
-            self.came_in_parts |= parameter not in awaited[homes[parameter]]
+            note_context(parameter)
+            stamps[parameter] = _stamp(parameter.grad)
             awaited[homes[parameter]].discard(parameter)
-            while overlaps and self._unsent and not awaited[self._unsent[0]]:
+            while overlaps and self.is_regular and self._unsent and not awaited[self._unsent[0]]:
                 gone.extend(self._unsent[0].parameters)
                 self._send_next(leaf)
 
         with ExitStack() as hooks:
+            if homes:
+                hooks.callback(loss.register_hook(note_context).remove)
             for parameter in homes:  # anew, so that they come after any of the task's own
                 hooks.callback(parameter.register_post_accumulate_grad_hook(arrived).remove)
             torch.autograd.backward(loss)
+        self.is_regular &= all(p.grad is None or _stamp(p.grad) == s for p, s in stamps.items())
         if any(parameter.grad is not None for parameter in gone):
             raise InputError(
                 "part of a weight's gradient came after the rest had been sent. On several "
@@ -104,6 +114,15 @@ class Exchange:
         self._adder.wait()
         for total, rows, sums in picked:
             total.index_copy_(0, rows, sums.view(len(rows), total.shape[1]))
+
+
+def _context_on(device: torch.device) -> object:
+    """A reentrant checkpoint runs a pass of its own, and any number may add to one gradient."""
+    return torch._C._current_graph_task_id(), torch.get_device_module(device).current_stream(device)
+
+
+def _stamp(gradient: Tensor | None) -> object:
+    return None if gradient is None else (id(gradient), gradient._version)
 
 
 def _used_rows(table: Bucket) -> Tensor:

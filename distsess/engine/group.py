@@ -140,7 +140,7 @@ class Group(Transport):
 
     def post(self, by_chute: bool = False) -> Post:
         chutes = self._chutes if by_chute else Chutes({}, {})
-        return Post(self._peers, self._collective, bool(self._over_nccl), chutes)
+        return Post(self._peers, self._collective, self.is_over_nccl, chutes)
 
     def trade(self, outgoing: Mapping[int, Tensor], awaited: Mapping[int, Tensor]) -> list[Tensor]:
         """Sends each rank its tensor, and gets from each rank one like that which is awaited.

@@ -1,11 +1,13 @@
 """Transfers between pairs of ranks. Between two, they arrive in the order of their starts.
 
 When a connection breaks, gloo fails the transfers that have not begun, but leaves one that is
-under way to time out. So nobody waits for a large parcel itself. Its receiver waits for an empty
-seal that follows it, and its sender for an empty receipt. The two serve a `Chute` as they are.
+under way to time out. Even a small one may be, behind others that fill the socket. So past the
+first `SMALL_BYTES`, nobody waits for a parcel itself. Its receiver waits for an empty seal that
+follows it, and its sender for an empty receipt. The two serve a `Chute` as they are.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,14 +50,30 @@ class Dispatch:
                 transfers.pop().wait()  # from the end, where the seals are
 
 
+class _Flow:
+    """One direction of a post. Its two ends count the same bytes, and so agree on the seals."""
+
+    def __init__(self, chutes: dict[int, Chute]) -> None:
+        self.chutes, self._bytes = chutes, Counter[int]()
+
+    def place_for(self, rank: int, parcel: Tensor) -> Tensor | None:
+        """Counts the parcel. None if it is to go by no chute."""
+        self._bytes[rank] += parcel.nbytes
+        by_chute = rank in self.chutes and self._bytes[rank] >= SMALL_BYTES
+        return self.chutes[rank].place_for(parcel) if by_chute else None
+
+    def empties(self, parcels: Sequence[Parcel] | None = None) -> list[Parcel]:
+        """The seals for these parcels, or the receipts for all so far."""
+        ranks = self._bytes if parcels is None else {rank for rank, _ in parcels}
+        return [(r, torch.empty(0, device="cpu")) for r in ranks if self._bytes[r] >= SMALL_BYTES]
+
+
 class Post:
     def __init__(self, peers: Any, collective: Collective, over_nccl: bool, chutes: Chutes) -> None:
         """No other post may use the `chutes` until this one has finished."""
-        self._chutes = chutes
         self._peers, self._collective, self._over_nccl = peers, collective, over_nccl
         self._dispatches: list[Dispatch] = []
-        self._receipts_due: set[int] = set()
-        self._receipts_owed: set[int] = set()
+        self._out, self._in = _Flow(chutes.outgoing), _Flow(chutes.incoming)
 
     def start(self, sent: Sequence[Parcel], awaited: Sequence[Parcel]) -> Dispatch:
         """What is `sent` is in use until it has arrived.
@@ -67,28 +85,26 @@ class Post:
             return Dispatch(self._collective, self._begin(sent, awaited))
         inbox, outbox, staged = [], [], []
         for rank, tensor in sent:
-            if (place := _place_for(tensor, self._chutes.outgoing.get(rank))) is None:
+            if (place := self._out.place_for(rank, tensor)) is None:
                 outbox.append((rank, tensor.cpu()))
             else:
                 place.copy_(tensor)
         for rank, tensor in awaited:
-            if (place := _place_for(tensor, self._chutes.incoming.get(rank))) is None:
+            if (place := self._in.place_for(rank, tensor)) is None:
                 place = tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
                 inbox.append((rank, place))
             staged += [] if place is tensor else [(tensor, place)]
-        due, owed = ({r for r, t in box if t.nbytes >= SMALL_BYTES} for box in (sent, awaited))
-        self._receipts_due |= due
-        self._receipts_owed |= owed
-        dispatch = self._on_host(outbox + _empties(due), inbox + _empties(owed))
+        outbox += self._out.empties(sent)
+        dispatch = self._on_host(outbox, inbox + self._in.empties(awaited))
         dispatch.staged = staged
         return dispatch
 
     def finish(self) -> None:
         """After every wait. All that was sent has then left."""
-        self._on_host(_empties(self._receipts_owed), _empties(self._receipts_due)).wait()
+        self._on_host(self._in.empties(), self._out.empties()).wait()
         for dispatch in self._dispatches:
             dispatch.release()
-        for chute in (*self._chutes.outgoing.values(), *self._chutes.incoming.values()):
+        for chute in (*self._out.chutes.values(), *self._in.chutes.values()):
             chute.clear()
 
     def _on_host(self, sent: list[Parcel], awaited: list[Parcel]) -> Dispatch:
@@ -105,11 +121,3 @@ class Post:
         ]
         with self._collective():
             return dist.batch_isend_irecv(operations) if operations else []
-
-
-def _place_for(parcel: Tensor, chute: Chute | None) -> Tensor | None:
-    return chute.place_for(parcel) if chute and parcel.nbytes >= SMALL_BYTES else None
-
-
-def _empties(ranks: Iterable[int]) -> list[Parcel]:
-    return [(rank, torch.empty(0, device="cpu")) for rank in ranks]

@@ -132,10 +132,11 @@ class _Replicated(Strategy):
 
     _layout: Layout | None = None
     _may_overlap: bool | None = None
-    """None until a backward pass has shown that each gradient comes in one piece."""
+    """None until a backward pass in this group has shown whether it is regular."""
 
     def regroup(self, is_new: bool) -> None:
         super().regroup(is_new)
+        self._may_overlap = None
         # NCCL connects in a group's first call, which needs every rank.
         self.group.add_up(torch.zeros(1, device=self.measurer.device))
 
@@ -154,7 +155,7 @@ class _Replicated(Strategy):
         # Waiting for a rank that is in one of the task's own collectives would never end.
         talks = self.group.has_gathered or self.group.has_other_users
         exchange.last_backward(loss, leaf, overlaps=bool(self._may_overlap) and not talks)
-        self._may_overlap = self._may_overlap is not False and not exchange.came_in_parts
+        self._may_overlap = self._may_overlap is not False and exchange.is_regular
 
     def _finish(self, exchange: Exchange, score: Score) -> Score:
         exchange.finish(score.table)
@@ -177,7 +178,7 @@ class Accumulating(_Replicated):
                 _unshare_gradients(self.state.trained)
         if self.group.size == 1:
             return post(batch, rows)
-        adder = (Slices if self.measurer.device.type == "cpu" else AllReduce)(self.group)
+        adder = (AllReduce if self.group.is_over_nccl else Slices)(self.group)
         shares = one_leaf_each([rank not in batch.idlers for rank in range(self.group.size)])
         self._last_backward(exchange := self._exchange(adder, shares), loss, 0)
         return self._finish(exchange, post(batch, [] if batch.idle else rows))
@@ -194,12 +195,13 @@ class Accumulating(_Replicated):
 
 def _unshare_gradients(parameters: list[torch.Tensor]) -> None:
     """Autograd gives `a.view(n) + b.view(n)` one gradient, which would be changed twice."""
-    seen = set()
-    for parameter in parameters:
-        if (gradient := parameter.grad) is not None and gradient.layout == torch.strided:
-            if (address := gradient.data_ptr()) in seen:
-                parameter.grad = gradient.clone()
-            seen.add(address)
+    found = [(p, g) for p in parameters if (g := p.grad) is not None and g.layout == torch.strided]
+    taken_to = 0
+    for parameter, gradient in sorted(found, key=lambda pair: pair[1].data_ptr()):
+        if gradient.data_ptr() < taken_to:
+            parameter.grad = gradient.clone()
+        else:
+            taken_to = gradient.data_ptr() + gradient.nbytes
 
 
 class FixedTree(_Replicated):

@@ -133,6 +133,10 @@ class Transport:
             self.leave()
 
     @property
+    def is_over_nccl(self) -> bool:
+        return bool(self._over_nccl)
+
+    @property
     def has_other_users(self) -> bool:
         """Whether code that is not ours has ever run a collective, or made a group."""
         if self.size > 1 and self._made and not self._had_other_users:

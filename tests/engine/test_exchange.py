@@ -1,6 +1,7 @@
 """Gradients that leave during backward, in rows or without a copy, against a plain loop."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import distsess as ds
 from distsess.engine import adders, buckets, strategy
+from distsess.engine.exchange import Exchange
 from tests.engine import kinds
 from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go
 from tests.support.traffic import bytes_sent, pretend_to_be_remote
@@ -28,9 +31,11 @@ class InBuckets(kinds.Base):
 
     def __setstate__(self, state):
         vars(self).update(state)
-        buckets._BUCKET_BYTES["cpu"], adders._SLICE_BYTES = 100, 64
-        if self.way == "all-reduce":  # as on GPUs
-            strategy.Slices, buckets._tables_of = adders.AllReduce, lambda model: set()
+        buckets._BUCKET_BYTES, adders._SLICE_BYTES = {"cpu": 100, "gpu": 100}, 64
+        if self.way != "slices":  # as on GPUs
+            buckets._is_host = lambda device: False
+        if self.way == "all-reduce":
+            strategy.Slices = adders.AllReduce
 
 
 class Awkward(InBuckets):
@@ -83,12 +88,33 @@ def test_two_weights_with_one_gradient_on_one_worker(tmp_path):
     assert_trained_as_by_a_plain_loop(tmp_path, Awkward)
 
 
+class Overlapping(kinds.Base):
+    """The gradient of the third weight is the second half of the first's."""
+
+    def net(self):
+        return nn.ParameterList(torch.randn(size) for size in (4, 2, 2))
+
+    def measure(self, model, batch):
+        weight = model[0].view(4, 1) + torch.cat([model[1], model[2]]).view(4, 1)
+        return {"loss": ds.Sum((batch[0] @ weight - batch[1]).square().sum(), len(batch[1]))}
+
+
+def test_gradients_that_overlap_in_part(tmp_path):
+    go(tmp_path / "run", Overlapping(), batch={"micro_size": 4}, optimizer={"name": "sgd"})
+    model, data = (task := Overlapping()).model(), kinds.Base().dataset("train")
+    for batch in 3 * [*DataLoader(data, kinds.BATCH)]:
+        loss = task.measure(model, batch)["loss"].total / kinds.BATCH
+        for weight, gradient in zip(model, torch.autograd.grad(loss, [*model]), strict=True):
+            weight.data -= kinds.RATE * gradient
+    torch.testing.assert_close([*ds.load(tmp_path / "run", Overlapping())], [*model])
+
+
 def test_buckets_rows_and_overlap_change_no_bit(tmp_path):
     """One worker has one bucket, whole tables and nothing to overlap."""
     changes = EXACT | {"optimizer": {"clip_norm": 0.5}}
     alone = go(tmp_path / "alone", Awkward(), **changes)
-    for workers, updates in ((3, 6), (5, 12)):
-        run = go(tmp_path / "run", Awkward(), workers, stop={"max_updates": updates}, **changes)
+    for way, workers, updates in (("slices", 3, 4), ("apart", 2, 8), ("slices", 5, 12)):
+        run = go(tmp_path / "run", Awkward(way), workers, stop={"max_updates": updates}, **changes)
     assert run.weights_sha256 == alone.weights_sha256
 
 
@@ -114,11 +140,9 @@ def test_the_last_layer_leaves_before_the_first_is_done(tmp_path, reproducible):
 
 
 class Shared(InBuckets):
-    """From the call `begins` on, a layer runs twice, each time in a checkpoint of its own."""
+    """From its fourth call on, a layer runs twice, each time in a checkpoint of its own."""
 
-    def __init__(self, begins=0, reentrant=True):
-        super().__init__()
-        self.begins, self.reentrant, self.calls = begins, reentrant, 0
+    calls = 0
 
     def net(self):
         return nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8))
@@ -126,21 +150,48 @@ class Shared(InBuckets):
     def measure(self, model, batch):
         hidden, self.calls = model[0](batch[0]), self.calls + dist.is_initialized()
         for _ in range(2):
-            again = checkpoint if self.calls > self.begins else lambda layer, x, **_: layer(x)
-            hidden = again(model[1], hidden.tanh(), use_reentrant=self.reentrant)
+            again = checkpoint if self.calls > 3 else lambda layer, x, **_: layer(x)
+            hidden = again(model[1], hidden.tanh(), use_reentrant=True)
         return {"loss": ds.Sum((hidden - batch[1]).square().sum(), len(hidden))}
 
 
-def test_a_gradient_may_come_in_parts(tmp_path):
+def test_a_gradient_may_begin_to_come_in_parts(tmp_path):
     go(tmp_path, Shared(), workers=2)
     assert_trained_as_by_a_plain_loop(tmp_path, Shared)
 
 
-def test_a_part_that_comes_too_late_is_an_error_with_a_remedy(tmp_path):
+@pytest.fixture
+def layers(monkeypatch):
+    monkeypatch.setitem(buckets._BUCKET_BYTES, "cpu", 1)
+    return nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+
+
+def pass_back(layers, loss, overlaps):
+    """Whether it was regular, and how many buckets left before the first layer had its gradient."""
+    sent, early = [], []
+    layers[0].weight.register_hook(lambda _: early.append(len(sent)))
+    adder = SimpleNamespace(start=lambda total, mine, shares: sent.append(mine))
+    layout = buckets.Layout(layers, [*layers.parameters()], lambda dtype: dtype)
+    exchange = Exchange(SimpleNamespace(size=2), layout.buckets(), adder, [])
+    exchange.last_backward(loss, 0, overlaps)
+    return exchange.is_regular, early[0]
+
+
+def test_no_gradient_is_read_while_another_stream_may_be_making_it(layers, monkeypatch):
+    assert pass_back(layers, layers(torch.ones(2)).sum(), overlaps=True) == (True, 2)
+    layers[1].weight.register_hook(lambda _: monkeypatch.setattr(torch.cpu, "current_stream", str))
+    assert pass_back(layers, layers(torch.ones(2)).sum(), overlaps=True) == (False, 1)
+
+
+def test_a_hook_that_changes_a_finished_gradient_rules_overlap_out(layers):
+    layers[0].weight.register_hook(lambda _: [layers[2].weight.grad.clamp_(-1, 1)].clear())
+    assert pass_back(layers, layers(torch.ones(2)).sum(), overlaps=False) == (False, 0)
+
+
+def test_a_part_that_comes_too_late_is_an_error_with_a_remedy(layers):
+    hidden = checkpoint(layers[2], layers[0](torch.ones(2)), use_reentrant=True)
     with pytest.raises(ds.InputError, match="needs use_reentrant=False"):
-        go(tmp_path / "late", Shared(begins=3), workers=2)
-    go(tmp_path / "mended", Shared(begins=3, reentrant=False), workers=2)
-    assert_trained_as_by_a_plain_loop(tmp_path / "mended", Shared)
+        pass_back(layers, layers[2](hidden).sum(), overlaps=True)
 
 
 class Lookup(kinds.Base):

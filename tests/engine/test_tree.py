@@ -2,17 +2,19 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
 from itertools import product
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-from distsess.engine import adders, tree
+from distsess.engine import adders, chutes, tree
 from distsess.engine.group import Group
 from distsess.engine.transport import LostPeerError, use_interface_of
 from distsess.feed.cut import share
@@ -101,6 +103,8 @@ def is_exact(group, leaves, kind, length):
 
 
 def faults_and_traffic(everyone):
+    shared = [each for each in psutil.Process().memory_maps() if "memfd:distsess" in each.path]
+    assert 0 < sum(each.size for each in shared) <= 2 * chutes.MOST_BYTES  # for `ulimit -v`
     traffic = []
     for group in (Group(everyone._peers), everyone):  # only a group that has joined has chutes
         before = bytes_sent()
@@ -150,4 +154,28 @@ def seconds_to_notice(group, dying):
 @pytest.mark.parametrize("dying", [0, 1])
 def test_a_death_in_mid_transfer_is_noticed_long_before_the_timeout(tmp_path, dying):
     (seconds,) = on_ranks(2, seconds_to_notice, tmp_path / "meeting", dying)
+    assert seconds < TIMEOUT / 3
+
+
+def seconds_to_notice_small_parcels(group):
+    """Rank 1 stands still until rank 0's socket is full, most likely with part of a parcel."""
+    post, parcels = group.post(), torch.ones(500, 15_000)
+    awaited = [post.start([], [(0, parcel)]) for parcel in parcels if group.rank == 1]
+    receiver = group.each_ranks(os.getpid())[1]
+    if group.rank == 0:
+        while psutil.Process(receiver).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        _under_way = [post.start([(1, parcel)], []) for parcel in parcels]
+        os.kill(receiver, signal.SIGCONT)
+        os._exit(0)
+    os.kill(receiver, signal.SIGSTOP)
+    began = time.monotonic()
+    with pytest.raises(LostPeerError):
+        for dispatch in awaited:
+            dispatch.wait()
+    return time.monotonic() - began
+
+
+def test_so_is_a_death_amid_many_small_parcels(tmp_path):
+    (seconds,) = on_ranks(2, seconds_to_notice_small_parcels, tmp_path / "meeting")
     assert seconds < TIMEOUT / 3
