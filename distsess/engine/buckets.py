@@ -13,6 +13,8 @@ from distsess.engine.tree import Tree
 
 _BUCKET_BYTES = {"cpu": 2**20, "gpu": 2**25}
 """A gradient this large travels alone, and so without a copy. Smaller ones are joined up to it."""
+_WORKERS_SERVED = {"cpu": 2, "gpu": 64}
+"""With more, buckets grow, since each worker's slice of one is a message."""
 _ALIGNMENT = 64
 """In elements. No kernel tells addresses apart that differ by a multiple of this."""
 
@@ -37,10 +39,12 @@ class Layout:
         model: nn.Module,
         parameters: Sequence[Tensor],
         travels_as: Callable[[torch.dtype], torch.dtype],
+        workers: int,
     ) -> None:
         self.parameters, self._device = parameters, parameters[0].device
         on_host, travels_as = _is_host(self._device), cache(travels_as)
-        limit = _BUCKET_BYTES["cpu" if on_host else "gpu"]
+        kind = "cpu" if on_host else "gpu"
+        limit = _BUCKET_BYTES[kind] * max(1, workers // _WORKERS_SERVED[kind])
         tables = _tables_of(model) if on_host else set()  # finding rows would wait for a device
         self._places: list[Place] = []
         self._sizes = Counter[torch.dtype]()

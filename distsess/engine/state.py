@@ -67,13 +67,11 @@ class TrainState:
         """Those that have ever been trainable, in the model's order."""
         self._frozen = {name: p for name, p in self._parameters.items() if name not in ever}
 
-    def adopt_thawed(self) -> list[Tensor]:
-        """Takes parameters that have just become trainable into `trained`, and returns them."""
-        new = {n: p for n, p in self._frozen.items() if p.requires_grad or p.grad is not None}
-        if new:
-            self._set_thawed(self._thawed | new.keys())
+    def adopt_thawed(self) -> None:
+        """Takes parameters that have just become trainable into `trained`."""
+        if new := {n for n, p in self._frozen.items() if p.requires_grad or p.grad is not None}:
+            self._set_thawed(self._thawed | new)
             self.optimizers.cover(self.trained)
-        return list(new.values())
 
     def note_update(self, update: int, idle: Tensor, runs_ahead: bool) -> None:
         """After the step and the hooks of this update of progress, which count unless `idle`."""

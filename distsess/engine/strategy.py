@@ -136,7 +136,7 @@ class _Replicated(Strategy):
 
     def regroup(self, is_new: bool) -> None:
         super().regroup(is_new)
-        self._may_overlap = None
+        self._layout = None
         # NCCL connects in a group's first call, which needs every rank.
         self.group.add_up(torch.zeros(1, device=self.measurer.device))
 
@@ -144,7 +144,8 @@ class _Replicated(Strategy):
         """After a forward pass, which may thaw. An idle rank measures too, and so sees that."""
         self.state.adopt_thawed()
         if not self._layout or self._layout.parameters is not self.state.trained:
-            self._layout = Layout(self.measurer.model, self.state.trained, self._travels_as)
+            model, trained = self.measurer.model, self.state.trained
+            self._layout = Layout(model, trained, self._travels_as, self.group.size)
             self._may_overlap = None
         return Exchange(self.group, self._layout.buckets(), adder, shares)
 

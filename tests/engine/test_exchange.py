@@ -171,7 +171,7 @@ def pass_back(layers, loss, overlaps):
     sent, early = [], []
     layers[0].weight.register_hook(lambda _: early.append(len(sent)))
     adder = SimpleNamespace(start=lambda total, mine, shares: sent.append(mine))
-    layout = buckets.Layout(layers, [*layers.parameters()], lambda dtype: dtype)
+    layout = buckets.Layout(layers, [*layers.parameters()], lambda dtype: dtype, 2)
     exchange = Exchange(SimpleNamespace(size=2), layout.buckets(), adder, [])
     exchange.last_backward(loss, 0, overlaps)
     return exchange.is_regular, early[0]
