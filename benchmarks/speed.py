@@ -36,6 +36,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
     # Ours warms up for longer, because Ray's and MLflow's processes are still starting.
     ours, peer = ({"corpus": train, "warm_up": n, "updates": 100} for n in (100, 10))
     two, one = {"workers": 2, "threads": 1}, {"workers": 1, "threads": 2}
+    halves = {"size": 32, "micro_size": 16}  # as two workers cut it without `reproducible`
     gpu = {"corpus": train, "warm_up": 200, "updates": 1000, **one}
     gpt = {"corpus": train, "warm_up": 2, "updates": 10}
     chats = {"corpus": train, "chats": 48}
@@ -49,7 +50,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
                 "built-in": ("ours:lstm", ours | two),
                 "lightning": ("peers:lightning_lstm", peer | two),
                 "reproducible": ("ours:lstm", ours | two | {"reproducible": True}),
-                "same cut": ("ours:lstm", ours | two | {"batch": {"size": 32, "micro_size": 8}}),
+                "in halves": ("ours:lstm", ours | two | {"reproducible": True, "batch": halves}),
                 "own task": ("ours:lstm", ours | two | {"own": True}),
                 "bare DDP": ("peers:bare_lstm", peer),
                 "one thread": ("ours:lstm", ours | one | {"threads": 1, "warm_up": 20}),
@@ -59,7 +60,7 @@ def groups(corpus: Path, scratch: Path) -> dict[str, Group]:
             [
                 ("built-in", "lightning", "rate"),
                 ("reproducible", "built-in", "rate"),
-                ("reproducible", "same cut", "rate"),
+                ("in halves", "built-in", "rate"),
                 ("own task", "lightning", "rate"),
                 ("own task", "bare DDP", "rate"),
                 ("built-in", "one thread", "rate"),
