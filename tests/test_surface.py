@@ -17,6 +17,7 @@ from distsess.verify import Check, Verification
 from docs.generate_configuration import choices_of, sections
 
 LISTED = Path(__file__).parent / "surface.txt"
+FIRST_RELEASE = LISTED.with_name("surface-0.1.txt")
 
 
 def python_names():
@@ -72,17 +73,28 @@ def surface():
     return sorted([*python_names(), *commands(), *config_keys(), *json_fields()])
 
 
-def lines():
+def holds(line, now):
     """A function that has gained arguments keeps its earlier line too."""
+    has_grown = line.endswith(")") and any(new.startswith(f"{line[:-1]}, ") for new in now)
+    return line in now or has_grown
+
+
+def listed(path=LISTED):
+    return path.read_text().splitlines()
+
+
+def test_every_listed_line_still_holds():
     now = surface()
-    earlier = [line for line in LISTED.read_text().splitlines() if line.endswith(")")]
-    kept = (line for line in earlier if any(new.startswith(f"{line[:-1]}, ") for new in now))
-    return sorted({*now, *kept})
+    assert [line for line in listed() if not holds(line, now)] == []
 
 
-def test_the_public_surface_is_the_listed_one():
-    assert lines() == LISTED.read_text().splitlines()
+def test_every_public_name_is_listed():
+    assert sorted({*surface(), *listed()}) == listed()
+
+
+def test_no_line_of_the_first_release_has_left_the_list():
+    assert {*listed(FIRST_RELEASE)} <= {*listed()}
 
 
 if __name__ == "__main__":
-    LISTED.write_text("".join(f"{line}\n" for line in lines()))
+    LISTED.write_text("".join(f"{line}\n" for line in sorted({*surface(), *listed()})))
