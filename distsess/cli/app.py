@@ -37,7 +37,12 @@ def _about(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train a PyTorch model. Kill it anywhere or resize it, and the same run comes out."""
+    """Train a PyTorch model. Kill it anywhere or resize it, and the same run comes out.
+
+    A run lives in one folder. Its result is its candidate: the best state that validation saw.
+
+    To begin, try `distsess demo`.
+    """
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ def evaluate(
     task: OwnTask = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print exact metrics of the candidate."""
+    """Print the metrics of a run's best model."""
     from distsess.candidate import open_candidate
     from distsess.tracking.console import Console
 
@@ -56,7 +56,7 @@ def sample(
         str | None, typer.Option(help="A user's message for a chat model to answer.")
     ] = None,
 ) -> None:
-    """Write text with a language model's candidate."""
+    """Write text, or answer a prompt, with a run's best language model."""
     if prefix and prompt is not None:
         raise InputError("give --prefix or --prompt, not both")
     if not math.isfinite(temperature):
@@ -91,11 +91,14 @@ def export(
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     format: Annotated[
         Literal["safetensors", "mlflow", "huggingface", "peft"],
-        typer.Option(help="Weights with the task's assets, or a model that this tool loads."),
+        typer.Option(
+            help="safetensors is the bare weights, mlflow a model to serve, huggingface a folder "
+            "for from_pretrained, and peft a LoRA adapter alone."
+        ),
     ] = "safetensors",
     task: OwnTask = None,
 ) -> None:
-    """Write the candidate in a form that other tools load."""
+    """Write a run's best model in a form that other tools load."""
     from distsess.export.formats import export_run
     from distsess.files import is_remote
 
@@ -126,7 +129,7 @@ def predict(
     ] = None,
     task: OwnTask = None,
 ) -> None:
-    """Write the candidate's outputs for each sample of a file, in input order."""
+    """Write the best model's outputs for each sample of a file, in order."""
     from distsess.candidate import open_candidate
     from distsess.config.sections import parse_section
     from distsess.formats.cntk_writer import Layout, write_cntk

@@ -69,7 +69,7 @@ Try next:
 def demo(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write.")] = Path("demo"),
 ) -> None:
-    """Write a small corpus and an editable config, and train on two workers."""
+    """Train a small language model on two workers, from a configuration that you can edit."""
     from distsess.config.keys import Config
 
     contents = _files(folder)

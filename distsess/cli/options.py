@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML configuration.")]
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A YAML file, such as `distsess demo` writes.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="KEY=VALUE", help="Overrides, such as cluster.workers=2."),
 ]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or s3:// URI.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The run_dir: a folder or s3:// URI.")]
 OwnTask = Annotated[
     str | None,
     typer.Option("--task", metavar="MODULE:CLASS", help="Your own task, if the run used one."),

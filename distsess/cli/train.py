@@ -29,13 +29,13 @@ def train(
     config: ConfigFile,
     overrides: Overrides = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check everything, print the plan and write nothing.")
+        bool, typer.Option("--dry-run", help="Check everything and print every key; start no run.")
     ] = False,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Set an old run aside and start again.")
     ] = False,
     amend: Annotated[
-        bool, typer.Option("--amend", help="Go on from the last commit under a changed recipe.")
+        bool, typer.Option("--amend", help="Resume although the data or a fixed key has changed.")
     ] = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Write a torch profiler trace to the run folder.")
@@ -43,7 +43,10 @@ def train(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Ray's own log.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Start a run, or resume it."""
+    """Start a run, or resume it. Ctrl-C saves and stops it.
+
+    The exit status is 0 for finished, 1 for failed, 2 for bad input and 75 for interrupted.
+    """
     since = time.monotonic()
     try:
         with _sigterm_as_ctrl_c():
