@@ -1,4 +1,4 @@
-"""Runs of the built-in tasks, and an export, as format 1 stored them. Never write them again."""
+"""Runs of the built-in tasks, and an export, as releases stored them. Never write them again."""
 
 import math
 import shutil
@@ -10,12 +10,16 @@ import distsess as ds
 from distsess.candidate import open_candidate
 from distsess.store.record import read_run
 
-each_run = pytest.mark.parametrize("run", ["tabular", "lstm", "transformer", "dssm", "causal-lm"])
+FORMAT_1 = ["tabular", "lstm", "transformer", "dssm", "causal-lm"]
+FORMAT_2 = ["ensemble", "lstm-dropout", "lora"]  # they read format 1's data and model
+each_run = pytest.mark.parametrize("run", [*FORMAT_1, *FORMAT_2])
 
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format-1-tasks", tmp_path / "copy"))
+    for name in ("format-1-tasks", "format-2-tasks"):
+        shutil.copytree(Path(__file__).parent / name, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
 
 
 @each_run
