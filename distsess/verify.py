@@ -38,8 +38,6 @@ class Check:
 class Verification:
     matched: bool
     checks: list[Check]
-    warnings: list[str]
-    """What the rehearsal found, or why there was none."""
 
 
 def verify(config: Config, announce: Callable[[str], None]) -> Verification:
@@ -83,7 +81,10 @@ def verify(config: Config, announce: Callable[[str], None]) -> Verification:
         checks.append(Check("cut", "a batch whole, against halved", False, None, findings.cut))
     if kept := findings.kept_outputs:
         checks.append(Check("outputs", "summarize, on the same sums twice", False, None, kept))
-    return Verification(all(check.matched for check in checks), checks, findings.full_account)
+    for warning in findings.full_account:
+        if all(warning != check.detail for check in checks):
+            announce(f"warning: {warning}")
+    return Verification(all(check.matched for check in checks), checks)
 
 
 def _rehearsed(config: Config) -> tuple[Findings, Config]:

@@ -49,6 +49,10 @@ def dry_run(folder, task=None, **changes):
     return try_run(settings(folder / "run", task=named(**task or {}), **changes), fresh=False)
 
 
+def said(capsys):
+    return " ".join(capsys.readouterr().err.split())
+
+
 @pytest.mark.parametrize(
     ("optimizer", "moments", "averages"),
     [
@@ -58,14 +62,14 @@ def dry_run(folder, task=None, **changes):
         ({"name": "sgd"}, 0, 1),
     ],
 )
-def test_the_sizes_are_those_that_a_run_stores(tmp_path, optimizer, moments, averages):
+def test_the_sizes_are_those_that_a_run_stores(tmp_path, capsys, optimizer, moments, averages):
     changes = {"optimizer": optimizer | {"lr": 1e-4}, "validation": {"average": bool(averages)}}
     plan = dry_run(tmp_path, **changes)
     state = 4 + 3 * (moments + averages)
     layers = {"weights": 4, "gradients": 3, "optimizer": 3 * moments, "gathered": 0}
     layers |= {"average": 6 * averages, "host_copy": state, "total": 2 * state + 3 + 3 * averages}
     assert plan["memory"] == {name: count * LAYER for name, count in layers.items()}
-    assert plan["fits"] and not plan["unchecked"]
+    assert "Not checked" not in (text := said(capsys)) and "will not fit" not in text
     train(tmp_path, Deep(), stop={"max_updates": 1}, **changes)
     files = read_run(str(tmp_path)).manifest.snapshots["current"].files
     stored = sum((tmp_path / file).stat().st_size for file in files)
@@ -76,18 +80,20 @@ def test_what_will_not_fit_is_not_tried_and_sharding_is_suggested(tmp_path, caps
     (tmp_path / "memory.max").write_text(f"{16 * 10**9}\n")
     monkeypatch.setattr(memory, "_CONTAINER_LIMIT", tmp_path / "memory.max")
     plan = dry_run(tmp_path, {"width": 2000, "depth": 2000})  # 32 GB of weights
-    assert (plan["parameters"], plan["fits"]) == (8 * 10**9, False)
-    assert "an update" in plan["unchecked"][0]
-    assert "Set cluster.sharding: full" in " ".join(capsys.readouterr().err.split())
+    assert plan["parameters"] == 8 * 10**9
+    assert "Not checked: an update" in (text := said(capsys))
+    assert "will not fit" in text and "Set cluster.sharding: full" in text
 
 
-def test_sharding_brings_a_worker_under_its_limit(tmp_path, monkeypatch):
+def test_sharding_brings_a_worker_under_its_limit(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sizes, "free_memory", lambda: 100 * LAYER)
-    assert not dry_run(tmp_path, {"depth": 40}, cluster={"workers": 4})["fits"]
+    dry_run(tmp_path, {"depth": 40}, cluster={"workers": 4})
+    assert "will not fit: a worker needs" in said(capsys)
     plan = dry_run(tmp_path, {"depth": 40}, cluster={"workers": [4, 8], "sharding": "full"})
-    assert plan["fits"] and plan["memory"]["weights"] == 10 * LAYER
+    assert "will not fit" not in said(capsys) and plan["memory"]["weights"] == 10 * LAYER
     monkeypatch.setattr(sizes, "free_to_share", lambda: 200 * LAYER)
-    assert not dry_run(tmp_path, {"depth": 40}, cluster={"workers": 4, "sharding": "full"})["fits"]
+    dry_run(tmp_path, {"depth": 40}, cluster={"workers": 4, "sharding": "full"})
+    assert "will not fit: this machine needs" in said(capsys)
 
 
 def test_stand_ins_take_the_room_of_one_weight(tmp_path):
@@ -113,11 +119,12 @@ def test_a_sharded_dry_run_still_finds_faults(tmp_path):
         dry_run(tmp_path, validation={"metric": "rmse"}, **FULL)
 
 
-def test_a_model_that_reads_its_weights_is_built_only_if_it_is_not_sharded(tmp_path):
+def test_a_model_that_reads_its_weights_is_built_only_if_it_is_not_sharded(tmp_path, capsys):
     assert dry_run(tmp_path, {"peeks": True})["memory"]["weights"] == 4 * LAYER
     plan = dry_run(tmp_path, {"peeks": True}, **FULL)
-    assert plan["parameters"] is plan["memory"] is plan["fits"] is None
-    assert "meta device" in plan["unchecked"][0] and "measure()" in plan["unchecked"][1]
+    assert plan["parameters"] is plan["memory"] is None
+    _, of_sizes, of_update = said(capsys).split("Not checked:")
+    assert "meta device" in of_sizes and "measure()" in of_update
 
 
 def test_a_sharded_run_is_amended_if_its_weights_fit(tmp_path, capsys):
@@ -130,7 +137,7 @@ def test_a_sharded_run_is_amended_if_its_weights_fit(tmp_path, capsys):
     with pytest.raises(ds.InputError, match=r"stored as \(200, 200\), now \(300, 300\)"):
         go(2, width=300)
     assert go(2, peeks=True).spent.updates == 2
-    assert "only the workers will show" in " ".join(capsys.readouterr().err.split())
+    assert "only the workers will show" in said(capsys)
     assert go(3).spent.updates == 3
 
 

@@ -13,6 +13,8 @@ from distsess.control import result
 from distsess.formats.cntk_writer import Layout
 from distsess.formats.vocabulary import Vocabulary
 from distsess.planning.dry_run import FirstWindow, Rehearsal
+from distsess.planning.sizes import Disk, Memory
+from distsess.tasks import protocols
 from distsess.verify import Check, Verification
 from docs.generate_configuration import choices_of, sections
 
@@ -34,6 +36,10 @@ def python_names():
     methods += [ds.load, ds.Config.from_yaml, ds.Result.to_dict, Vocabulary.encode]
     methods += [ds.TrainingSession.__init__, ds.TrainingSession.train]
     yield from (f"python {call(method)}" for method in methods)
+    for kind in vars(protocols).values():
+        if inspect.isclass(kind) and kind.__module__ == protocols.__name__:
+            optional = (value for name, value in vars(kind).items() if name[0] != "_")
+            yield from (f"method {call(method).partition('.')[2]}" for method in optional)
     yield from (f"python metrics.{call(getattr(ds.metrics, name))}" for name in ds.metrics.__all__)
 
 
@@ -65,7 +71,7 @@ def config_keys():
 
 def json_fields():
     kinds = [kind for kind in vars(result).values() if dataclasses.is_dataclass(kind)]
-    for kind in (*kinds, Evaluation, Check, Rehearsal, FirstWindow, Verification):
+    for kind in (*kinds, Evaluation, Check, Rehearsal, FirstWindow, Memory, Disk, Verification):
         yield from (f"json {kind.__name__}.{field}" for field in kind.__annotations__)
 
 

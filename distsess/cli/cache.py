@@ -8,14 +8,8 @@ import typer
 
 from distsess.errors import InputError
 
-_SECONDS_A_DAY = 86_400
-
 
 def cache(
-    unused_days: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="DAYS", help="Remove what has not been used for this long."),
-    ] = None,
     max_size: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="Remove the longest unused, down to such as 50GB."),
@@ -25,9 +19,8 @@ def cache(
     from distsess.cache import cache_folder
     from distsess.formats.pruning import SECONDS_IN_USE, entries, prune
 
-    most_bytes = None if max_size is None else _bytes_in(max_size)
-    if unused_days is not None or most_bytes is not None:
-        removed = prune(unused_days and unused_days * _SECONDS_A_DAY, most_bytes)
+    if max_size is not None:
+        removed = prune(_bytes_in(max_size))
         print(f"Removed {_size(sum(entry.size for entry in removed))}.")
     left = entries()
     sizes, counts = Counter[str](), Counter(entry.kind for entry in left)

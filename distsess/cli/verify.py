@@ -31,10 +31,6 @@ def verify(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fa
             where = f" from update {check.first_difference}" if check.first_difference else ""
             verdict = "matched" if check.matched else f"DIFFERS{where}"
             print(f"{check.name} ({check.compares}): {verdict}: {check.detail}")
-    details = [] if as_json else [check.detail for check in found.checks]
-    for warning in found.warnings:
-        if warning not in details:
-            print(f"warning: {warning}", file=sys.stderr)
     if not all(check.matched for check in found.checks if check.name in ("resume", "resize")):
         print(_ADVICE, file=sys.stderr)
     if not found.matched:

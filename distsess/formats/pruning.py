@@ -18,7 +18,7 @@ _KINDS = re.compile(
 )
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.lock|\.partial|\.[0-9a-f]{8}\.[0-9a-f]{32})?")
 _NOTES = ("digests", "listings")
-"""Tiny, but without a digest its file must be read, or downloaded, again."""
+"""Kept unless all is to go. They are tiny, and without a digest its file must be read again."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,13 @@ def entries() -> list[Entry]:
     return sorted(found, key=lambda entry: -entry.idle)
 
 
-def prune(unused_for: float | None, most_bytes: int | None) -> list[Entry]:
+def prune(most_bytes: int) -> list[Entry]:
     """Returns what it removed, which is never what a live process uses."""
     found, removed = entries(), []
     size = sum(entry.size for entry in found)
     for entry in sorted(found, key=lambda entry: entry.kind != cache.UNFINISHED):
-        is_old = unused_for is not None and entry.idle >= unused_for
-        is_too_much = most_bytes is not None and size > most_bytes and entry.kind not in _NOTES
-        if (is_old or is_too_much or entry.kind == cache.UNFINISHED) and _remove(entry.path):
+        is_too_much = not most_bytes or (size > most_bytes and entry.kind not in _NOTES)
+        if (is_too_much or entry.kind == cache.UNFINISHED) and _remove(entry.path):
             size -= entry.size
             removed.append(entry)
     return removed

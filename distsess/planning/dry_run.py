@@ -56,9 +56,6 @@ class Rehearsal(TypedDict):
     first_window: FirstWindow | None
     memory: Memory | None
     disk: Disk | None
-    fits: bool | None
-    """None where the workers' machines, or the sizes, are not known."""
-    unchecked: list[str]
     config: dict[str, Any]
 
 
@@ -76,11 +73,11 @@ def try_run(config: Config, fresh: bool, amend: bool = False) -> Rehearsal:
             launcher.check(job)
         found = measure_sizes(plan, job.task)
         sizes = found if isinstance(found, Sizes) else None
-        fits = _report(plan, sizes) if sizes else None
-        unchecked = [] if sizes else [f"memory and disk: {found}"]
-        parameters = _try(job, sizes, unchecked)
-        for each in unchecked:
-            logger.warning("Not checked: %s", each)
+        if sizes:
+            _report(plan, sizes)
+        else:
+            _mention_unchecked(f"memory and disk: {found}")
+        parameters = _try(job, sizes)
     window = next_window(plan, State())
     resumes = "resume" if prepared.manifest.snapshots else "start"
     first_window = FirstWindow(first=window.first, centre=window.middle, last=window.last)
@@ -96,14 +93,16 @@ def try_run(config: Config, fresh: bool, amend: bool = False) -> Rehearsal:
         first_window=first_window if plan.validates and is_placed else None,
         memory=sizes.memory(plan) if sizes else None,
         disk=sizes.disk(plan) if sizes else None,
-        fits=fits,
-        unchecked=unchecked,
         config=plan.config.recorded(),
     )
 
 
-def _report(plan: Plan, sizes: Sizes) -> bool | None:
-    """At once, since a trial may yet run out of memory. Returns whether the state fits."""
+def _mention_unchecked(what: str) -> None:
+    logger.warning("Not checked: %s", what)
+
+
+def _report(plan: Plan, sizes: Sizes) -> None:
+    """At once, since a trial may yet run out of memory."""
     cluster, memory, disk = plan.config.cluster, sizes.memory(plan), sizes.disk(plan)
     parts = cast(dict[str, int], memory).items()
     logger.info(
@@ -113,19 +112,16 @@ def _report(plan: Plan, sizes: Sizes) -> bool | None:
     )
     holds = "keeps every one" if disk["most"] is None else f"holds up to {in_units(disk['most'])}"
     logger.info("A snapshot takes %s, and the run folder %s", in_units(disk["snapshot"]), holds)
-    if cluster.address:
-        return None
-    if lack := shortage(plan, memory):
+    if not cluster.address and (lack := shortage(plan, memory)):
         remedy = "Use" if cluster.sharding else "Set cluster.sharding: full, and use"
         logger.warning(
             "The state will not fit: %s. %s enough workers, GPUs or machines to share it.",
             lack,
             remedy,
         )
-    return not lack
 
 
-def _try(job: Job, sizes: Sizes | None, unchecked: list[str]) -> int | None:
+def _try(job: Job, sizes: Sizes | None) -> int | None:
     """As much of an update as there is room for. Returns the number of parameters, if it ran."""
     config = job.plan.config
     # One worker's share of a batch is all that has to fit this machine.
@@ -135,7 +131,7 @@ def _try(job: Job, sizes: Sizes | None, unchecked: list[str]) -> int | None:
     plan = replace(job.plan, config=config.updated(small))
     device = local_device("cpu" if config.cluster.address else config.cluster.device)
     if not config.cluster.sharding and sizes and sizes.replica > free_on(device):
-        unchecked.append(f"an update, which needs {in_units(sizes.replica)} in this process")
+        _mention_unchecked(f"an update, which needs {in_units(sizes.replica)} in this process")
         return None
     rehearse_task(job.plan, job.task, job.datasets, PATIENT_SECONDS).warn(in_full=True)
     if not config.cluster.sharding:
@@ -143,14 +139,14 @@ def _try(job: Job, sizes: Sizes | None, unchecked: list[str]) -> int | None:
     try:
         measurer = Measurer(job.task, plan.config, plan.seed, device, build=stand_in_model)
     except NoOutlineError:
-        unchecked.append("measure(), the optimiser and the blocks, which need the whole model")
+        _mention_unchecked("measure(), the optimiser and the blocks, which need the whole model")
         return None
     try:
         _try_stand_ins(job, measurer, share)
     except Exception as error:
         error.add_note("With cluster.sharding, --dry-run has noise in place of large weights.")
         raise
-    unchecked.append("the hooks, and whether the first loss is finite, which need the real weights")
+    _mention_unchecked("the hooks, and whether the first loss is finite, which need real weights")
     return sum(parameter.numel() for parameter in measurer.parameters())
 
 

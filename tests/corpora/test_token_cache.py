@@ -277,11 +277,12 @@ def test_pruning_takes_the_old_and_nothing_that_is_not_ours(log, expected, cache
         folder.mkdir(parents=True)
     age(cache, days=10)
     assert "sequences" in cache_command(capsys) and len(entries(cache)) == 4
-    cache_command(capsys, "--unused-days=11")
+    cache_command(capsys, "--max-size=50GB")
     assert len(entries(cache)) == 4 and not list(cache.glob("*/unfinished/*"))
     opened(log, "data/0001.txt")
-    assert "in use in the last 15 minutes" in cache_command(capsys, "--unused-days=0")
+    assert "in use in the last 15 minutes" in cache_command(capsys, "--max-size=0")
     assert len(entries(cache)) == 1 and all(folder.exists() for folder in others)
+    assert len(list(cache.glob("digests/*/sha256"))) == 1
 
 
 def test_pruning_to_a_size_takes_the_longest_unused(log, expected, cache, capsys):
