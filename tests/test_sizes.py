@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import distsess as ds
+from distsess.control.plan import Plan
 from distsess.engine import outline
 from distsess.formats import memory
 from distsess.planning import sizes
@@ -74,6 +75,22 @@ def test_the_sizes_are_those_that_a_run_stores(tmp_path, capsys, optimizer, mome
     files = read_run(str(tmp_path)).manifest.snapshots["current"].files
     stored = sum((tmp_path / file).stat().st_size for file in files)
     assert plan["disk"]["snapshot"] == pytest.approx(stored, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "copies"),
+    [
+        ({"workers": 1, "device": "cpu"}, 1),
+        ({"workers": [1, 2], "device": "cpu"}, 2),
+        ({"workers": 2, "device": "cpu", "sharding": "full"}, 0.5),
+        ({"workers": 2, "address": "head:6379"}, 2),
+        ({"workers": 2, "address": "head:6379", "device": "cuda"}, 1),
+    ],
+)
+def test_each_of_several_cpu_workers_holds_the_sum_beside_its_gradient(tmp_path, cluster, copies):
+    found = sizes.Sizes(LAYER // 4, LAYER, frozen=0, buffers=0, optimizer=0, gathered=0)
+    plan = Plan(settings(tmp_path, cluster=cluster), {"train": 8})
+    assert found.memory(plan)["gradients"] == copies * LAYER
 
 
 def test_what_will_not_fit_is_not_tried_and_sharding_is_suggested(tmp_path, capsys, monkeypatch):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distsess.children import Child, GoneError, Parent
+from distsess.config.keys import ClusterConfig
 from distsess.control.plan import Plan
 from distsess.engine.devices import local_gpus
 from distsess.engine.isolation import isolate
@@ -68,6 +69,8 @@ class Sizes:
         if config.reproducible and not config.cluster.sharding:  # one for each level of the tree
             largest = max(size for _, size in config.batch.schedule)
             copies = 1 + (-(-largest // (config.batch.micro_size or largest))).bit_length()
+        elif not config.cluster.sharding and config.cluster.most > 1 and _on_cpus(config.cluster):
+            copies = 2  # the workers' sum arrives beside this worker's own gradient
         weights = (self.trained + self.frozen) // shares + self.buffers
         gradients, optimizer = copies * self.trained // shares, self.optimizer // shares
         average = config.validation.average * self.trained // shares
@@ -88,6 +91,11 @@ class Sizes:
         if keep != "all":  # besides the kept states: one being written, a candidate and a centre
             most = self.frozen + changing * (keep + (3 if plan.validates else 1))
         return Disk(snapshot=self.frozen + changing, most=most)
+
+
+def _on_cpus(cluster: ClusterConfig) -> bool:
+    """A Ray cluster's nodes are not known, so `auto` may mean CPUs there."""
+    return cluster.device != "cuda" if cluster.address else not local_gpus(cluster.device)
 
 
 def measure_sizes(plan: Plan, task: Task) -> Sizes | str:
