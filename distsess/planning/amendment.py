@@ -11,6 +11,7 @@ import torch
 from distsess.config.keys import Config
 from distsess.config.resuming import Keeps, kept_by_amending
 from distsess.control.events import Amended
+from distsess.control.result import Result
 from distsess.control.state import Faults
 from distsess.engine.measurer import whole_model
 from distsess.engine.outline import NoOutlineError, outline_model
@@ -29,14 +30,18 @@ Changes = Mapping[str, tuple[Any, Any]]
 
 def amend(
     manifest: Manifest, changes: Changes, job: Job, folder: Folder
-) -> tuple[Manifest, Amended]:
-    """The manifest to go on from, and the event for the history."""
+) -> tuple[Manifest, Amended | None]:
+    """The manifest to go on from, and the event for the history if there was anything to do."""
+    result = read_run(folder).result
+    stream_changed = result.state == "failed" and UNREPEATABLE in (result.reason or "")
+    if not (changes or stream_changed or _may_be_mended(manifest, result)):
+        return manifest, None
     _refuse_the_impossible(changes, job)
     state = copy.deepcopy(manifest.state)
     state.forget_faults()
     state.amended_at, state.misses = state.spent.updates, 0
     kept = min((kept_by_amending(Config, key) for key in changes), default=max(Keeps))
-    if _stream_changed(folder):
+    if stream_changed:
         kept = Keeps.NO_READING
     if kept < Keeps.OPEN_WINDOW:
         state.window = None  # its place or its readings belong to the old recipe
@@ -90,26 +95,19 @@ def _refuse_the_impossible(changes: Changes, job: Job) -> None:
         )
 
 
-def may_be_mended(manifest: Manifest, folder: Folder) -> bool:
+def _may_be_mended(manifest: Manifest, result: Result) -> bool:
     """Whether `--amend` has work to do though the recipe shows no change, as after mending data.
 
     Not while the run is merely interrupted: a job that always passes the flag must resume exactly.
     """
-    if _stream_changed(folder):
-        return True
     if manifest.state.faults == Faults():
         return False
-    if read_run(folder).result.state in ("failed", "finished"):
+    if result.state in ("failed", "finished"):
         return True
     logging.getLogger("distsess").info(
         "--amend: the recipe is unchanged, so the run goes on as it is"
     )
     return False
-
-
-def _stream_changed(folder: Folder) -> bool:
-    result = read_run(folder).result
-    return result.state == "failed" and UNREPEATABLE in (result.reason or "")
 
 
 def _check_fit(manifest: Manifest, job: Job, folder: Folder) -> None:

@@ -27,7 +27,7 @@ from distsess.errors import InputError, suggestion
 from distsess.feed.seeding import seed_generators
 from distsess.formats.inventory import ReadsShards
 from distsess.planning import checks, resolve
-from distsess.planning.amendment import amend, may_be_mended
+from distsess.planning.amendment import amend
 from distsess.planning.attributes import attribute_warnings, attributes_of, noting_own_changes
 from distsess.planning.recipe import (
     behind_the_hashes,
@@ -234,7 +234,7 @@ def _starting_manifest(job: Job, found: _Found, amending: bool) -> tuple[Manifes
             "Put these back, pass --amend to go on with them, or pass --fresh to set the old "
             "run aside."
         )
-    if amending and (changes or may_be_mended(begun, folder)):
+    if amending:
         return amend(without_secrets(begun), changes, job, folder)
     return without_secrets(begun), None
 
