@@ -14,7 +14,6 @@ from distsess.config.keys import Config, Named
 from distsess.config.text import flattened
 from distsess.control.commands import whole_pass
 from distsess.control.plan import Plan
-from distsess.control.result import Result
 from distsess.control.sums import Sum
 from distsess.control.timeline import Progress
 from distsess.control.weights import Weights
@@ -50,9 +49,7 @@ class Evaluation:
 class LoadedRun:
     task: Task
     config: Config
-    progress: Progress
     _measurer: Measurer
-    result: Result | None = None
 
     @property
     def model(self) -> torch.nn.Module:
@@ -118,19 +115,18 @@ class StoredRun:
     config: Config
     progress: Progress
     weights: Weights
-    result: Result | None = None
 
     def load(self, device: str = "auto") -> LoadedRun:
         measurer = Measurer(self.task, self.config, self.task.seed, local_device(device)).eval()
         stream_into(measurer.model, self.weights)
-        return LoadedRun(self.task, self.config, self.progress, measurer, self.result)
+        return LoadedRun(self.task, self.config, measurer)
 
     def with_stand_ins(self) -> LoadedRun:
         """Its outputs are of the right kinds, and mean nothing."""
         seed, cpu = self.task.seed, torch.device("cpu")
         measurer = Measurer(self.task, self.config, seed, cpu, build=stand_in_model).eval()
         self.check_fit(measurer.model)
-        return LoadedRun(self.task, self.config, self.progress, measurer, self.result)
+        return LoadedRun(self.task, self.config, measurer)
 
     def check_fit(self, model: torch.nn.Module) -> None:
         if found := misfits(model, outlined(self.weights)):
@@ -156,8 +152,7 @@ def with_stored_run(run: str, task: Task | str | None, use: Callable[[StoredRun]
 
     def opened(record: RunRecord, snapshot: Snapshot) -> T:
         # The record knows where the data lay at the last start, which the snapshot may not.
-        stored = open_snapshot(replace(snapshot, config=record.config), task)
-        return use(replace(stored, result=record.result))
+        return use(open_snapshot(replace(snapshot, config=record.config), task))
 
     return with_candidate(run, opened)
 

@@ -25,6 +25,3 @@ def for_head(grace_seconds: int) -> dict[str, str]:
     draining = for_worker(grace_seconds)
     (drain,) = draining.values()
     return HEAD | draining | dict.fromkeys(STOP, drain)
-
-
-WORKER = for_worker(GRACE_SECONDS)

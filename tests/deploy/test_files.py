@@ -16,6 +16,7 @@ from distsess.deploy import ray_settings
 from distsess.deploy.names import quantity
 from tests.deploy.jobs import check_kueues_rules, pod_templates, rays_container
 from tests.support.outside import ROOT, program
+from tests.support.ray_cluster import WORKER_SETTINGS
 
 DEPLOY = ROOT / "deploy"
 
@@ -71,4 +72,4 @@ def test_compose_takes_its_file_publishes_only_to_this_machine_and_has_no_defaul
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     assert ray_settings.HEAD.items() <= services["head"]["environment"].items()
-    assert ray_settings.WORKER.items() <= services["worker"]["environment"].items()
+    assert WORKER_SETTINGS.items() <= services["worker"]["environment"].items()

@@ -15,7 +15,6 @@ import pytest
 import yaml
 from mlflow import MlflowClient
 
-from distsess.deploy import ray_settings
 from distsess.errors import InputError
 from distsess.launch.ray import jobs as ray_jobs
 from distsess.store.folder import Folder
@@ -25,7 +24,7 @@ from tests.deploy.jobs import config, job, operators_script, submitter_script
 from tests.deploy.project import Project
 from tests.deploy.wheels import write_wheel
 from tests.support.outside import free_port
-from tests.support.ray_cluster import Cluster, send_signal
+from tests.support.ray_cluster import WORKER_SETTINGS, Cluster, send_signal
 
 RESET_EVERYTHING = """
 table inet cut {
@@ -40,7 +39,7 @@ def cluster(tmp_path_factory):
         cluster.image = tmp_path_factory.mktemp("app")
         cluster.use_thin_environment()
         cluster.start_head("--num-cpus=0", cwd=cluster.image)
-        cluster.start_worker("--num-cpus=2", env=ray_settings.WORKER | {"ON_THE_NODE": "kept"})
+        cluster.start_worker("--num-cpus=2", env=WORKER_SETTINGS | {"ON_THE_NODE": "kept"})
         cluster.laptop = cluster.machine()
         yield cluster
 

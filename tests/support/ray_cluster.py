@@ -24,6 +24,7 @@ from tests.support.waiting import wait_until
 
 SUBNET = "10.61.0"
 MOST_MACHINES = 20
+WORKER_SETTINGS = ray_settings.for_worker(ray_settings.GRACE_SECONDS)
 
 # With multi-node off, no Ray process asks for the route to a public address to learn its own.
 # Only `ray start` has to believe otherwise, and it is told the answer.
@@ -203,5 +204,5 @@ class Cluster:
         listen = ["--head", "--port=6379", f"--dashboard-host={self.head.address}"]
         return self.head.start_ray(*listen, *arguments, env=env, cwd=cwd)
 
-    def start_worker(self, *arguments, env=ray_settings.WORKER):
+    def start_worker(self, *arguments, env=WORKER_SETTINGS):
         return self.machine().start_ray(f"--address={self.address}", *arguments, env=env)
