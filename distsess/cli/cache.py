@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from distsess.errors import InputError
 
@@ -21,17 +22,17 @@ def cache(
 
     if max_size is not None:
         removed = prune(_bytes_in(max_size))
-        print(f"Removed {_size(sum(entry.size for entry in removed))}.")
+        print(f"Removed {decimal(sum(entry.size for entry in removed))}.")
     left = entries()
     sizes, counts = Counter[str](), Counter(entry.kind for entry in left)
     for entry in left:
         sizes[entry.kind] += entry.size
-    print(f"{cache_folder()} holds {_size(sizes.total())}")
+    print(f"{cache_folder()} holds {decimal(sizes.total())}")
     for kind, size in sizes.most_common():
-        print(f"  {kind:<20}{_size(size):>12} in {counts[kind]:,}")
+        print(f"  {kind:<20}{decimal(size):>12} in {counts[kind]:,}")
     if recent := sum(entry.size for entry in left if entry.idle < SECONDS_IN_USE):
         minutes = math.ceil(SECONDS_IN_USE / 60)
-        print(f"{_size(recent)} was in use in the last {minutes} minutes, and is not pruned.")
+        print(f"{decimal(recent)} was in use in the last {minutes} minutes, and is not pruned.")
 
 
 def _bytes_in(text: str) -> int:
@@ -41,9 +42,3 @@ def _bytes_in(text: str) -> int:
         return TypeAdapter(ByteSize).validate_python(text)
     except ValidationError:
         raise InputError(f"--max-size: expected a size such as 50GB (got {text!r})") from None
-
-
-def _size(size: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(size)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypedDict, cast
 
 import torch
+from rich.filesize import decimal
 
 from distsess.config.keys import Config
 from distsess.control.commands import Evaluate, Step, Train, whole_pass
@@ -30,7 +31,7 @@ from distsess.feed.cut import Dealer, DealtBatch
 from distsess.feed.source import Epoch
 from distsess.launch.choice import launcher_for
 from distsess.planning.prepare import prepare
-from distsess.planning.sizes import Disk, Memory, Sizes, free_on, in_units, measure_sizes, shortage
+from distsess.planning.sizes import Disk, Memory, Sizes, free_on, measure_sizes, shortage
 from distsess.planning.surprises import mention_surprises
 from distsess.tasks.protocols import ExplainsData
 from distsess.tracking.console import Console
@@ -107,11 +108,11 @@ def _report(plan: Plan, sizes: Sizes) -> None:
     parts = cast(dict[str, int], memory).items()
     logger.info(
         "Each worker needs %s for state, besides activations: %s",
-        in_units(memory["total"]),
-        ", ".join(f"{k.replace('_', ' ')} {in_units(v)}" for k, v in parts if v and k != "total"),
+        decimal(memory["total"]),
+        ", ".join(f"{k.replace('_', ' ')} {decimal(v)}" for k, v in parts if v and k != "total"),
     )
-    holds = "keeps every one" if disk["most"] is None else f"holds up to {in_units(disk['most'])}"
-    logger.info("A snapshot takes %s, and the run folder %s", in_units(disk["snapshot"]), holds)
+    holds = "keeps every one" if disk["most"] is None else f"holds up to {decimal(disk['most'])}"
+    logger.info("A snapshot takes %s, and the run folder %s", decimal(disk["snapshot"]), holds)
     if not cluster.address and (lack := shortage(plan, memory)):
         remedy = "Use" if cluster.sharding else "Set cluster.sharding: full, and use"
         logger.warning(
@@ -131,7 +132,7 @@ def _try(job: Job, sizes: Sizes | None) -> int | None:
     plan = replace(job.plan, config=config.updated(small))
     device = local_device("cpu" if config.cluster.address else config.cluster.device)
     if not config.cluster.sharding and sizes and sizes.replica > free_on(device):
-        _mention_unchecked(f"an update, which needs {in_units(sizes.replica)} in this process")
+        _mention_unchecked(f"an update, which needs {decimal(sizes.replica)} in this process")
         return None
     rehearse_task(job.plan, job.task, job.datasets, PATIENT_SECONDS).warn(in_full=True)
     if not config.cluster.sharding:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
 from distsess.children import Child, GoneError, Parent
@@ -192,20 +193,13 @@ def shortage(plan: Plan, memory: Memory) -> str | None:
         need = (memory["total"] - on_host) * math.ceil(workers / gpus)
         free = min(free_on(torch.device("cuda", at)) for at in range(min(gpus, workers)))
         if need > free:
-            return f"a GPU needs {in_units(need)}, and has {in_units(free)} free"
+            return f"a GPU needs {decimal(need)}, and has {decimal(free)} free"
     if workers * on_host > (free := free_to_share()):
-        return f"this machine needs {in_units(workers * on_host)}, and has {in_units(free)} free"
+        return f"this machine needs {decimal(workers * on_host)}, and has {decimal(free)} free"
     if on_host > (free := free_memory()):
-        return f"a worker needs {in_units(on_host)}, and `ulimit -v` leaves it {in_units(free)}"
+        return f"a worker needs {decimal(on_host)}, and `ulimit -v` leaves it {decimal(free)}"
     return None
 
 
 def free_on(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
-
-
-def in_units(size: int) -> str:
-    for unit, name in ((1e9, "GB"), (1e6, "MB")):
-        if size >= unit:
-            return f"{size / unit:,.1f} {name}"
-    return f"{size / 1e3:.1f} kB"

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from distsess.control.account import Account, Span
 from distsess.control.result import Result
 from distsess.tracking.console_lines import (
+    clock,
     describe_straggler,
     duration,
     plain,
@@ -78,7 +78,7 @@ def draw_clock(speed: Axes, workers: Axes, account: Account, result: Result) -> 
     _incidents(speed, workers, account, scale)
 
     ticks = scale.ticks()
-    labels = [str(timedelta(seconds=round(place))) for place in ticks]
+    labels = [clock(place) for place in ticks]
     workers.set_xticks([scale(place) for place in ticks], labels)
     workers.set_xlim(0, 1.02 * scale.width)
     workers.set_xlabel("wall clock")

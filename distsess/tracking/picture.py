@@ -1,7 +1,6 @@
 """One picture that explains a run."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +14,7 @@ from distsess.control.plan import UNAVERAGED
 from distsess.control.result import Result
 from distsess.redaction import redact
 from distsess.tracking.clock_panels import draw_clock
-from distsess.tracking.console_lines import plain
+from distsess.tracking.console_lines import clock, plain
 
 KEPT, ABANDONED, SHADE = "#1f5fa8", "#9aa0a6", "#f0f1f3"
 READING, CANDIDATE, ROLLBACK, INK = "#7fb2e5", "#1a9150", "#d1492e", "#444a52"
@@ -31,12 +30,12 @@ def draw(
     trained = [event for event in _of(Trained, events) if "loss" in event.metrics]
     windows, rollbacks = _of(Validated, events), _of(RolledBack, events)
     heights = [3.0, 2.0, 1.0] if windows else [3.0, 1.0]
-    clock = [1.7, 0.9] if account and account.spans else []
-    size = 10, 1.4 + sum(heights) + 1.4 * sum(clock)
+    lower = [1.7, 0.9] if account and account.spans else []
+    size = 10, 1.4 + sum(heights) + 1.4 * sum(lower)
     figure = Figure(figsize=size, dpi=130, layout="constrained")
-    panels = figure.subplots(len(heights + clock), height_ratios=heights + clock)
+    panels = figure.subplots(len(heights + lower), height_ratios=heights + lower)
     panels, clock_panels = _sharing_x(panels[: len(heights)]), _sharing_x(panels[len(heights) :])
-    if account and clock:
+    if account and lower:
         for axes in clock_panels:
             _frame(axes, [])
         draw_clock(clock_panels[0], clock_panels[1], account, result)
@@ -199,7 +198,7 @@ def _summary(result: Result, windows: list[Validated]) -> str:
     count = len(result.rollbacks)
     run = (
         f"{result.state.capitalize()}{reason}: {result.spent.updates:,} updates in "
-        f"{timedelta(seconds=round(result.spent.seconds))}, "
+        f"{clock(result.spent.seconds)}, "
         f"{count or 'no'} roll-back{'' if count == 1 else 's'}"
     )
     scores = []
