@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from distsess.cli.options import ConfigFile, Overrides
-from distsess.cli.train import INTERRUPTED
 from distsess.errors import InputError, RunError
+from distsess.launch.backstop import INTERRUPTED
 from distsess.redaction import redact
 
 _COMMAND_NOT_FOUND = 127

@@ -14,8 +14,7 @@ import typer
 from distsess.cli.options import AsJson, ConfigFile, Overrides, Run
 from distsess.cli.output import print_json, results_only
 from distsess.errors import ExplainedError
-from distsess.launch.backstop import INTERRUPTED as INTERRUPTED
-from distsess.launch.backstop import backstop
+from distsess.launch.backstop import INTERRUPTED, backstop
 from distsess.launch.interrupts import Abandoned, GivenUp
 
 if TYPE_CHECKING:

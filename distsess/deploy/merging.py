@@ -23,16 +23,16 @@ MERGE_KEYS = {
 """The field by which the items of each list are matched. Any other list is replaced whole."""
 
 
-def merged(base: Any, patch: Any, at: str = "") -> Any:
+def patched(base: Any, patch: Any, at: str = "") -> Any:
     """`null` removes a field, and `$patch: delete` or `replace` acts on what holds it."""
     if isinstance(patch, dict):
-        return _merged_fields(base if isinstance(base, dict) else {}, patch, at)
+        return _patched_fields(base if isinstance(base, dict) else {}, patch, at)
     if isinstance(patch, list) and (key := MERGE_KEYS.get(at.rpartition(".")[2])):
-        return _merged_items(base or [], patch, key, at)
+        return _patched_items(base or [], patch, key, at)
     return patch
 
 
-def _merged_fields(base: Object, patch: Object, at: str) -> Object:
+def _patched_fields(base: Object, patch: Object, at: str) -> Object:
     result = {} if patch.get("$patch") else dict(base)
     for name, value in patch.items():
         place = f"{at}.{shortened(str(name))}".removeprefix(".")
@@ -45,11 +45,11 @@ def _merged_fields(base: Object, patch: Object, at: str) -> Object:
         if value is None:
             result.pop(name, None)
         else:
-            result[name] = merged(result.get(name), value, place)
+            result[name] = patched(result.get(name), value, place)
     return result
 
 
-def _merged_items(base: list[Object], patch: list[Any], key: str, at: str) -> list[Object]:
+def _patched_items(base: list[Object], patch: list[Any], key: str, at: str) -> list[Object]:
     """The patch's items keep their order and come last, since `$(NAME)` looks only backwards."""
     whole = {"$patch": "replace"}
     untouched, items = [] if whole in patch else list(base), []
@@ -61,5 +61,5 @@ def _merged_items(base: list[Object], patch: list[Any], key: str, at: str) -> li
         same = next((old for old in untouched if old[key] == item[key]), None)
         untouched = [old for old in untouched if old is not same]
         if item.get("$patch") != "delete":
-            items.append(merged(same, item, f"{at}[{index}]"))
+            items.append(patched(same, item, f"{at}[{index}]"))
     return untouched + items

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from distsess.config.text import MAX_BYTES, parse_kubernetes_yaml
-from distsess.deploy.merging import Object, merged
+from distsess.deploy.merging import Object, patched
 from distsess.deploy.names import quantity
 from distsess.deploy.pod_fields import FIELDS, unknown_fields
 from distsess.deploy.variables import is_secret_setting
@@ -53,7 +53,7 @@ class PodFile:
         (ours,) = base["spec"]["containers"]
         with self.named_in_errors():
             theirs = self._rays_container(ours)
-            pod: Object = merged(base, self.template)
+            pod: Object = patched(base, self.template)
             containers = pod.get("spec", {}).get("containers", [])
             containers.sort(key=lambda container: container["name"] != ours["name"])
             if not containers or containers[0]["name"] != ours["name"]:

@@ -1,1 +1,1 @@
-"""File formats: random-access readers, and writers of predictions."""
+"""Users' data: readers of tables, corpora and their tokens, and writers of predictions."""

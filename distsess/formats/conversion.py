@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from distsess import cache, files
 from distsess.errors import InputError
 from distsess.formats.parallel import run_each
-from distsess.formats.progress import Progress
+from distsess.formats.progress import ShardProgress
 from distsess.formats.shards import Shard
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def identify(shards: Sequence[Shard], download: bool = True) -> None:
     for shard in shards:
         shard.digest = shard.digest or files.known_digest(shard.stamp)
     unknown = [s for s in shards if not s.digest and (download or not files.is_remote(s.uri))]
-    progress = Progress("Hashing", [shard.size for shard in unknown])
+    progress = ShardProgress("Hashing", [shard.size for shard in unknown])
 
     def hash_one(shard: Shard) -> None:
         with files.downloading_briefly(shard.uri):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from distsess.children import Child, GoneError, Parent, local_cores
 from distsess.errors import ExplainedError, RunError, users_traceback
 from distsess.formats.memory import free_to_share
-from distsess.formats.progress import Progress, hearing_shares
+from distsess.formats.progress import ShardProgress, hearing_shares
 from distsess.formats.shards import Shard
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def run_each(
     calls: Sequence[Callable[[], T]], shards: Sequence[Shard], doing: str
 ) -> Generator[tuple[int, T], None, None]:
     """Each call's index and result, as they come. The first error ends them all."""
-    progress = Progress(doing, [shard.size for shard in shards])
+    progress = ShardProgress(doing, [shard.size for shard in shards])
     left = dict(enumerate(shards))
 
     def is_worth(size: int) -> bool:
@@ -79,7 +79,7 @@ def keep_to_one_thread() -> None:
 
 
 def _in_processes(
-    calls: Sequence[Callable[[], T]], shards: dict[int, Shard], count: int, progress: Progress
+    calls: Sequence[Callable[[], T]], shards: dict[int, Shard], count: int, progress: ShardProgress
 ) -> Generator[tuple[int, T] | None, None, None]:
     """Forks, which share the imports and the task, and so start at once."""
     waiting = sorted(shards, key=lambda index: (shards[index].size, -index))

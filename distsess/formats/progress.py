@@ -29,7 +29,7 @@ def hearing_shares(listener: Callable[[float], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
-class Progress:
+class ShardProgress:
     """Of work on files of these sizes. Brief work passes in silence."""
 
     def __init__(self, doing: str, sizes: Sequence[int]) -> None:

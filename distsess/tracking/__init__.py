@@ -1,1 +1,1 @@
-"""Views of a run: the console, MLflow, the picture and the history table."""
+"""Views of a run: the console and its log, the picture, the history table and the trackers."""

@@ -22,7 +22,7 @@ def parameters_of(subject: Subject) -> dict[str, str]:
     config["tracking"] = {key: value for key, value in config["tracking"].items() if key != "tags"}
     if subject.attributes:  # not in config.yaml, which they would make invalid
         config = merged(config, {"task": subject.attributes})
-    return {keys[name]: shortened(_as_text(value)) for name, value in flattened(config).items()}
+    return {keys[name]: clipped(_as_text(value)) for name, value in flattened(config).items()}
 
 
 def origin_tags(subject: Subject) -> Tags:
@@ -56,7 +56,7 @@ def tags_of(event: Event) -> Tags:
         facts |= {"parameters": event.parameters, "outcome": "running"}
     if isinstance(event, Finished):
         facts = {"outcome": ": ".join(filter(None, [event.result.state, event.result.reason]))}
-    return {name: shortened(redact(str(value))) for name, value in facts.items()}
+    return {name: clipped(redact(str(value))) for name, value in facts.items()}
 
 
 def _as_text(value: object) -> str:
@@ -68,5 +68,5 @@ def _briefly(train: Provenance) -> str | None:
     return replace(train, commit=train.commit and train.commit[:12]).revision
 
 
-def shortened(text: str) -> str:
+def clipped(text: str) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."

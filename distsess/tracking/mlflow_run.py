@@ -27,9 +27,9 @@ from distsess.redaction import redact
 from distsess.tracking.destinations import Subject
 from distsess.tracking.mlflow_labels import (
     Tags,
+    clipped,
     origin_tags,
     parameters_of,
-    shortened,
     tags_of,
     users_tags,
 )
@@ -37,7 +37,7 @@ from distsess.tracking.mlflow_logs import LogSender
 from distsess.tracking.mlflow_model import complete_model, history_entry
 from distsess.tracking.names import MODEL_DRAFT, run_name
 from distsess.tracking.series import Point
-from distsess.tracking.system_metrics import SYSTEM, Sample, Sampler
+from distsess.tracking.system_metrics import SYSTEM, Measurement, Sampler
 from distsess.tracking.tracker import LastSteps, Tracker
 
 ID_TAG = "distsess.run_id"
@@ -242,7 +242,7 @@ class _Remote:
             self._client.delete_tag(self.id, key)
             del self._tags[key]
 
-    def log_samples(self, samples: list[Sample]) -> None:
+    def log_samples(self, samples: list[Measurement]) -> None:
         """Numbered as MLflow's own monitor does it, and at the time that they were taken."""
         metrics = [
             Metric(key, value, at, step)
@@ -293,4 +293,4 @@ def _in_short(error: BaseException) -> str:
         chain.append(cause)
     if any(isinstance(cause, OSError) for cause in chain):
         error = chain[-1]
-    return shortened(re.sub(r"\s+", " ", redact(str(error))).strip())
+    return clipped(re.sub(r"\s+", " ", redact(str(error))).strip())

@@ -22,13 +22,13 @@ SYSTEM = "system/"
 _SECONDS_APART, _LEAST_APART, _SECONDS_TO_THE_FIRST = 10.0, 0.1, 1.0
 _MOST_KEPT = 8640  # a day's outage
 
-Sample = tuple[int, dict[str, float]]
+Measurement = tuple[int, dict[str, float]]
 """Unix time in milliseconds, and the values."""
 
 
 class Sampler:
     def __init__(self) -> None:
-        self._samples: deque[Sample] = deque(maxlen=_MOST_KEPT)
+        self._samples: deque[Measurement] = deque(maxlen=_MOST_KEPT)
         self._stopped = threading.Event()
 
     def start(self) -> None:
@@ -37,7 +37,7 @@ class Sampler:
     def stop(self) -> None:
         self._stopped.set()
 
-    def take(self) -> list[Sample]:
+    def take(self) -> list[Measurement]:
         return [self._samples.popleft() for _ in range(len(self._samples))]
 
     def _work(self) -> None:

@@ -1,4 +1,6 @@
-"""Classification and regression on a table."""
+"""The `tabular` task: classification and regression on a table."""
 
-from distsess.tasks.tabular.options import Options as Options
-from distsess.tasks.tabular.task import Tabular as Tabular
+from distsess.tasks.tabular.options import Options
+from distsess.tasks.tabular.task import Tabular
+
+__all__ = ["Options", "Tabular"]

@@ -29,7 +29,7 @@ class TableBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class EncodedTable:
     matrices: Matrices
     targets: int
     """How many of the matrices, from the first, are targets; the rest are inputs."""

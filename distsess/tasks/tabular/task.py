@@ -1,4 +1,4 @@
-"""The `tabular` task."""
+"""Joins a table, its fitted schema and a network into a Task."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ from distsess.tasks.tabular.layers import Layer, parse_sizes
 from distsess.tasks.tabular.network import Network, build_network
 from distsess.tasks.tabular.options import Options, default_layers, default_settings
 from distsess.tasks.tabular.ramps import FittedRamps, fit_ramps
-from distsess.tasks.tabular.rows import Rows, TableBatch
+from distsess.tasks.tabular.rows import EncodedTable, TableBatch
 from distsess.tasks.tabular.schema import Schema, fit_schema
 from distsess.tasks.tabular.targets import Classes
 
@@ -79,7 +79,7 @@ class Tabular(Task):
         block = len(next(read_chunks(train))) if format_of(train) == "cntk_binary" else None
         return default_settings(len(self._rows(train, self._side("train"))), block, metric)
 
-    def dataset(self, split: str) -> Rows | None:
+    def dataset(self, split: str) -> EncodedTable | None:
         side = self._side(split)
         source = self.options.sources.get("train" if side else split)
         if source is None:
@@ -87,7 +87,7 @@ class Tabular(Task):
         as_zero = self._unknown_as_zero and split in ("train", "validation")
         return replace(self._rows(source, side), unknown_as_zero=as_zero)
 
-    def read(self, path: str) -> Rows:
+    def read(self, path: str) -> EncodedTable:
         source = Source(path=path).over(self.options.reader)
         try:
             return self._rows(source)
@@ -185,12 +185,12 @@ class Tabular(Task):
             return self.options.holdout, self.seed, split == "validation"
         return None
 
-    def _rows(self, source: Source, side: Side | None = None, unscorable: str = "") -> Rows:
+    def _rows(self, source: Source, side: Side | None = None, unscorable: str = "") -> EncodedTable:
         chunks = (self.schema.encode(chunk, not unscorable) for chunk in _chunks(source, side))
         matrices = Matrices.of(source, [self.assets["schema"], side, not unscorable], chunks)
         if not len(matrices):
             raise InputError(f"{source.path}: too few rows to hold any out; set holdout to 0")
-        return Rows(matrices, 0 if unscorable else len(self.schema.targets), unscorable)
+        return EncodedTable(matrices, 0 if unscorable else len(self.schema.targets), unscorable)
 
 
 def _chunks(source: Source, side: Side | None) -> Iterator[Chunk]:
