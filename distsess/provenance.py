@@ -37,6 +37,7 @@ def find_provenance() -> Provenance:
         return Provenance(_user(), commit.removesuffix(_DIRTY), commit.endswith(_DIRTY), job)
     if not (commit := (_git("rev-parse", "--verify", "HEAD") or "").strip()):
         return Provenance(_user(), job=job)
+    # Asked apart, since it can be slow or fail in a large tree, and the commit is still known then.
     changes = _git("status", "--porcelain", "--untracked-files=no")
     return Provenance(_user(), commit, None if changes is None else bool(changes), job)
 
