@@ -46,7 +46,8 @@ def _about(
 
 
 def main() -> None:
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    # A file's name need not be UTF-8, and must not keep a result from being printed.
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="distsess")
     except (InputError, RunError) as error:

@@ -58,6 +58,13 @@ def test_an_amendment_can_be_rehearsed_made_and_seen(cli, tmp_path):
 
 
 @pytest.mark.slow
+def test_status_prints_a_folder_whose_name_is_not_utf8(cli, tmp_path):
+    cli("train", write_config(tmp_path), "stop.max_epochs=1")
+    moved = (tmp_path / "run").rename(tmp_path / "caf\udce9")
+    assert r"caf\udce9/snapshots" in cli("status", moved)[0]
+
+
+@pytest.mark.slow
 def test_status_and_help_import_nothing_heavy(cli, tmp_path):
     cli("train", write_config(tmp_path), "stop.max_epochs=1")
     for arguments in (["status", "run"], ["--help"]):
