@@ -135,9 +135,19 @@ class StoredRun:
 
 
 def load(run: str | Path, task: Task | str | None = None) -> torch.nn.Module:
-    """The candidate of the run in folder `run`, on the CPU and in evaluation mode.
+    """Opens a run's candidate, its best state so far. The run may still be training.
 
-    A run of your own task needs it again, as an object or as `module:Class`.
+    Args:
+        run: The run folder, or its `s3://` URI.
+        task: For a run of your own task, that task again: an object, or `module:Class`, which gets
+            the recorded arguments. Code is never imported because a stored file names it.
+
+    Returns:
+        The task's model with the candidate's weights, on the CPU and in evaluation mode.
+
+    Raises:
+        InputError: There is no run or no candidate yet, `task` is needed, or its model does not
+            fit the stored weights.
     """
     with borrowed_generators():
         return open_candidate(str(run), task, device="cpu").model

@@ -17,11 +17,11 @@ class ExplainedError(Exception):
 
 
 class InputError(ExplainedError, ValueError):
-    """Bad configuration or input: exit status 2."""
+    """The configuration or the input is wrong. A command exits with status 2."""
 
 
 class RunError(ExplainedError, RuntimeError):
-    """The run failed: exit status 1."""
+    """The run failed. A command exits with status 1."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -42,7 +42,15 @@ logger = logging.getLogger("distsess")
 
 
 class TrainingSession:
-    """One run. `task` takes the place of `config.task`. `callbacks` and `hooks` follow its own."""
+    """One run, which `train` starts or resumes. Nothing is checked or written before that.
+
+    Args:
+        config: The run's folder and settings.
+        task: What to train, in place of `config.task`. One of the two is required.
+        callbacks: Callables that are given each `Event` on rank 0, after those of
+            `config.callbacks`. Each may return a request, such as `Stop`, or a list of them.
+        hooks: What changes the model between updates, after those of `config.hooks`.
+    """
 
     def __init__(
         self,
@@ -68,9 +76,21 @@ class TrainingSession:
     ) -> Result:
         """Starts or resumes the run, and returns once it has finished or been interrupted.
 
-        `fresh` sets an old run aside, and `amend` goes on with it under a changed recipe. `profile`
-        writes a torch profiler trace, and `verbose` shows Ray's own log.
-        Raises `InputError`, `RunError` or the task's own exception.
+        On a run that has finished it trains nothing, unless the budget has grown.
+
+        Args:
+            fresh: Set an old run aside, under `old/` in the run folder, and start again.
+            profile: Write a torch profiler trace to `profile.json` in the run folder.
+            verbose: Show Ray's own log.
+            amend: Go on from the newest commit although the recipe has changed.
+
+        Returns:
+            The run as it now stands. Its `state` is `finished` or `interrupted`.
+
+        Raises:
+            InputError: The configuration, the task or the data is wrong, or the recipe has changed.
+            RunError: The run failed. Its last commit is whole.
+            Exception: Whatever your task, hook or callback raised.
         """
 
         def drive(config: Config, gathered: Gathered | None = None) -> Result:

@@ -93,6 +93,8 @@ class Named(Section):
 
 
 class BatchConfig(Section):
+    """The keys under `batch`: the size and order of training batches."""
+
     size: Fixed[Size] = 32
     """Samples in one update, over all workers. Or a schedule: `{0 epochs: 32, 2 epochs: 64}`,
     or a list of sizes and `[repeats, size]` pairs that each last `epoch_size` samples."""
@@ -122,6 +124,8 @@ class BatchConfig(Section):
 
 
 class ScheduleConfig(Section):
+    """The keys under `optimizer.schedule`: how the learning rate follows progress."""
+
     type: Fixed[Literal["constant", "linear", "cosine", "step", "exponential"]] = "constant"
     """How the rate falls after the warm-up. Annealing multiplies it."""
     warmup: Fixed[DataPeriodOrShare | None] = None
@@ -161,6 +165,8 @@ class ScheduleConfig(Section):
 
 
 class OptimizerConfig(Named):
+    """The keys under `optimizer`. Any other key is an argument of the optimiser."""
+
     name: Fixed[Name] = "adamw"
     """A class in `torch.optim`, in any case. Keys not listed here are its arguments."""
     lr: Fixed[NonNegative] = 1e-3
@@ -181,6 +187,8 @@ class OptimizerConfig(Named):
 
 
 class TestConfig(Section):
+    """The keys under `test`: the one pass over the test split at the end."""
+
     __test__ = False  # pytest would collect it from users' test modules
 
     batch_size: Free[Size | None] = None
@@ -202,6 +210,8 @@ class TestConfig(Section):
 
 
 class ValidationConfig(TestConfig):
+    """The keys under `validation`: when readings are taken, and what they decide."""
+
     batch_size: FreeUnlessPaired[Size | None] = None
     """Samples in one batch, over all workers, or a schedule by samples read. Null uses the first
     training size. A schedule that is written as a mapping is always fixed."""
@@ -246,6 +256,8 @@ class ValidationConfig(TestConfig):
 
 
 class StopConfig(Section):
+    """The keys under `stop`: the budgets, and the rule that may end a run sooner."""
+
     rule: Free[Literal["annealing-count", "epoch-count", "no-improvement"]] = "annealing-count"
     """What ends the run before its budget does."""
     max_annealings: Free[Natural] = 3
@@ -273,6 +285,8 @@ class StopConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """The keys under `checkpoint`: how often to commit, and what to keep."""
+
     every: Free[Period | None] = Duration(600, "seconds")
     """How often to commit, beside each verdict and the end."""
     keep: Free[Count | Literal["all"]] = 2
@@ -282,6 +296,8 @@ class CheckpointConfig(Section):
 
 
 class ClusterConfig(Section):
+    """The keys under `cluster`: how many workers train, and where."""
+
     workers: Free[Workers | tuple[Workers, Workers]] = 1
     """Replicas of the model, or `[min, max]` for an elastic run."""
     address: Free[Address | None] = None
@@ -353,6 +369,8 @@ Tags = Annotated[dict[str, Any], BeforeValidator(_checked_tags)]
 
 
 class TrackingConfig(Section):
+    """The keys under `tracking`: MLflow, TensorBoard and how often to report."""
+
     enabled: Free[bool] = True
     """Mirror the run to MLflow."""
     uri: Free[Address | None] = None
@@ -378,6 +396,15 @@ class Origin(Section):
 
 
 class Config(Section):
+    """A run's settings, which cannot be changed once made. Only `run_dir` is required.
+
+    It takes the keys of a YAML file as keyword arguments, with a dictionary or the section's class
+    for each section: `Config(run_dir="runs/one", batch={"size": 64})`.
+
+    Raises:
+        InputError: A key is unknown or its value is wrong. The message has a line for each.
+    """
+
     run_dir: Free[Annotated[Folder, Field(min_length=1)]]
     """A folder or an `s3://` URI that holds the run's whole state."""
     seed: Fixed[Natural | Literal["random"]] = 1
@@ -414,7 +441,15 @@ class Config(Section):
 
     @classmethod
     def from_yaml(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
-        """Reads a file, then applies overrides such as `cluster.workers=2`."""
+        """Reads a configuration as `distsess train` does.
+
+        Args:
+            path: A YAML file.
+            overrides: Changes such as `"cluster.workers=2"`, with a dotted key and a YAML value.
+
+        Raises:
+            InputError: The file cannot be read, or a key or value is wrong.
+        """
         try:
             with Path(path).open("rb") as file:
                 data = parse_yaml(file.read(MAX_BYTES + 1), str(path))

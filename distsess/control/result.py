@@ -19,6 +19,8 @@ class Spent:
 
 @dataclass(frozen=True)
 class Validation:
+    """One verdict: where its window ended, its readings, their value, and whether that was best."""
+
     epoch: int
     update: int
     spent_updates: int
@@ -29,6 +31,8 @@ class Validation:
 
 @dataclass(frozen=True)
 class Rollback:
+    """One roll-back: when it happened, the candidate that it went back to, and the new rate."""
+
     spent_updates: int
     to_epoch: int
     to_update: int
@@ -37,22 +41,31 @@ class Rollback:
 
 @dataclass(frozen=True)
 class Skip:
+    """One skipped update."""
+
     spent_updates: int
     cause: SkipCause
+    """`non-finite` or `spike`."""
     samples: list[int]
     """Those at fault, by their index in the training set."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """The best state so far."""
+
     path: str
+    """Its snapshot's HDF5 file, which may need the others beside it."""
     epoch: int
     update: int
     value: float | None
+    """Of `validation.metric`. None in a run without validation."""
 
 
 @dataclass(frozen=True)
 class Tracking:
+    """MLflow's tracking URI, and the ID of the run there once it has one."""
+
     uri: str
     run_id: str | None
 
@@ -78,6 +91,8 @@ class Time:
 
 @dataclass(frozen=True)
 class Incident:
+    """A lost worker, a kill or a failure, with what it cost. `at` is ISO 8601 in UTC."""
+
     at: str
     cause: str
     rank: int | None = None
@@ -88,25 +103,45 @@ class Incident:
 
 @dataclass(frozen=True)
 class Result:
+    """Where a run stands. `distsess train --json` and `distsess status --json` print the same.
+
+    Two results that differ only in `time`, `goodput`, `incidents` and `job` are equal.
+    """
+
     state: RunState
+    """`running`, `finished`, `interrupted` or `failed`."""
     reason: str | None
+    """Why it is in that state, such as `max_epochs` or `SIGTERM`."""
     spent: Spent
+    """The updates, samples and seconds used."""
     learning_rate: float
+    """The rate for the next update."""
     validations: list[Validation]
+    """Every verdict, also those that a roll-back abandoned."""
     rollbacks: list[Rollback]
+    """Every roll-back."""
     candidate: Candidate | None
+    """The best state, once there is one."""
     test: dict[str, float] | None
+    """The candidate's metrics on the test split, once the run has finished."""
     weights_sha256: str | None
+    """A hash of the current weights' bytes, in name order. A sharded run has it once finished."""
     tracking: Tracking | None
+    """Where the run is in MLflow."""
     skipped: list[Skip] = field(default_factory=list)
+    """Every skipped update."""
     # The clock runs on after `Finished`, whose result still equals the one that `train` returns.
     time: Time | None = field(default=None, compare=False)
+    """Where the time went. This and the next two are None for a run begun in format 1."""
     goodput: float | None = field(default=None, compare=False)
+    """The time in training and validating, over `time.wall` less `time.idle`."""
     incidents: list[Incident] | None = field(default=None, compare=False)
+    """The last 1,000."""
     job: str | None = field(default=None, compare=False)
     """The latest `train`'s: a Ray job's ID, a RayJob's name or a Slurm job's ID."""
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the same as JSON data."""
         return asdict(self)
 
 

@@ -9,13 +9,16 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Sum:
-    """A total over `count` things, such as samples or tokens. Each is a number or 0-d tensor."""
+    """A total with its count. Both are added over the whole batch or split, then divided once."""
 
     total: Any
+    """A number or a 0-d tensor. The total of `"loss"` must carry its gradient."""
     count: Any
+    """How many things, such as samples or tokens, the total covers: a number or a 0-d tensor."""
 
     @property
     def mean(self) -> float:
+        """`total / count`, or NaN if the count is zero."""
         return float(self.total) / float(self.count) if self.count else math.nan
 
 

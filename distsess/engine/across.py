@@ -16,12 +16,13 @@ from distsess.feed.cut import DealtBatch
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A tensor or list with one entry for each sample.
+    """What `measure` returns for a metric that needs every sample's value, such as ROC AUC.
 
     `summarize` gets the whole split's, on the CPU and in the data set's order, in evaluation only.
     """
 
     values: Any
+    """A tensor or list with one entry for each sample. Give ragged entries as a list."""
 
     @staticmethod
     def joined(parts: Sequence["Rows"]) -> "Rows":
@@ -53,9 +54,18 @@ _measuring = _Measuring()
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """Inside `measure`: this tensor's rows from every worker, with gradients.
+    """Inside `measure`, joins a tensor's rows from all workers, for a loss that compares samples.
 
     Every worker must make the same calls in the same order.
+
+    Args:
+        tensor: This worker's rows. Workers may hold different numbers of them.
+
+    Returns:
+        The whole batch's rows, with gradients. Outside a run, `tensor` itself.
+
+    Raises:
+        InputError: A worker has several micro-batches, or the rows' shapes differ.
     """
     return _measuring.gather(tensor) if _measuring.gather else tensor
 

@@ -6,21 +6,26 @@ from distsess.control.timeline import Progress
 
 
 class Hook:
-    """Override what you need. Each rank must do the same, so act on the arguments alone.
+    """Changes the model between updates, on every worker. Override the methods that you need.
 
-    `progress.updates` counts the updates before this moment, and a roll-back rewinds it. A skipped
-    update gets `before_update` only.
+    All workers must do the same, so act on the arguments and the hook's own state alone.
     """
 
     def before_update(self, model: Any, progress: Progress) -> None:
-        """Runs before the forward pass."""
+        """Runs before the forward pass, also of an update that is then skipped.
+
+        Args:
+            model: This worker's model, to change in place.
+            progress: The place in the data, which a roll-back rewinds. `progress.updates` and
+                `progress.samples` are 0 before the first update; `progress.epoch` counts from 1.
+        """
 
     def after_update(self, model: Any, progress: Progress) -> None:
-        """Runs after the optimiser's step."""
+        """Runs after the optimiser's step, unless it was skipped. `progress` includes it."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and JSON-like data. It is stored with the weights, and rewinds with them."""
+        """Returns tensors and JSON-like data, to be stored with the weights and rewound too."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes back what `state_dict` gave."""
+        """Takes back what `state_dict` returned, at a resume or a roll-back."""

@@ -4,6 +4,9 @@ Most functions return one `Sum`, to put under a name of your choice. `rmse` and 
 not means, so they return helper sums to unpack, which `summarize` turns into the metric:
 
     {"loss": metrics.mse(output, target), **metrics.correlation(output, target)}
+
+A target must have the prediction's shape, but for dimensions of size one. Nothing is broadcast: any
+other shape raises `ValueError`.
 """
 
 import math
@@ -36,7 +39,10 @@ _MOMENTS = ("#p", "#t", "#pp", "#tt", "#pt")
 
 
 def squared_error(prediction: Tensor, target: Tensor, weights: Tensor | None = None) -> Sum:
-    """Summed over each sample's outputs. `weights` is by sample, or shaped like `prediction`."""
+    """The squared differences, summed over each sample's outputs and counted by sample.
+
+    `weights` multiplies them. It has one value for each sample, or the shape of `prediction`.
+    """
     squares = _difference(prediction, target).square()
     if weights is not None:
         if weights.shape not in ((len(squares),), (len(squares), 1), prediction.shape):
@@ -56,19 +62,22 @@ def mae(prediction: Tensor, target: Tensor) -> Sum:
 
 
 def rmse(prediction: Tensor, target: Tensor, name: str = "rmse") -> Sums:
-    """The root of `mse`, taken after the sums are added."""
+    """Helper sums for the metric `name`: the root of `mse`, taken after the sums are added."""
     return {name + _SQUARES: mse(prediction.detach().double(), target)}
 
 
 def correlation(prediction: Tensor, target: Tensor, name: str = "correlation") -> Sums:
-    """Pearson's, over all outputs of all samples. It is 0 where either side is constant."""
+    """Helper sums for the metric `name`: Pearson's correlation over all outputs of all samples.
+
+    It is 0 where either side is constant.
+    """
     p, t = prediction.detach().double(), _shaped_like(prediction, target).detach().double()
     moments = zip(_MOMENTS, (p, t, p * p, t * t, p * t), strict=True)
     return {name + part: Sum(values.sum(), p.numel()) for part, values in moments}
 
 
 def binary_cross_entropy(probabilities: Tensor, target: Tensor) -> Sum:
-    """Summed over each sample's outputs, with 1e-6 inside each logarithm."""
+    """On probabilities, summed over each sample's outputs, with 1e-6 inside each logarithm."""
     p = _widened(probabilities)
     t = _shaped_like(p, target).to(p.dtype)
     likelihood = t * torch.log(p + _EPSILON) + (1 - t) * torch.log(1 - p + _EPSILON)
@@ -76,7 +85,7 @@ def binary_cross_entropy(probabilities: Tensor, target: Tensor) -> Sum:
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Sum:
-    """With softmax over the last dimension.
+    """The cross-entropy after a softmax over the last dimension, counted by target.
 
     `target` holds class indices, of which negative ones are not counted, or a distribution in the
     shape of `logits`.

@@ -30,9 +30,10 @@ class Dataset(Protocol):
 
 
 class Task(ABC):
-    """Only `model`, `dataset` and `measure` are required.
+    """A model, its data and a way to measure one against the other.
 
-    A task is prepared once, then pickled to each worker, which calls `dataset` and `model` itself.
+    Only `model`, `dataset` and `measure` are required. A task is prepared once, then pickled to
+    each worker, which calls `dataset` and `model` itself. So keep data and open files off `self`.
     """
 
     seed: int = 0
@@ -54,21 +55,37 @@ class Task(ABC):
 
     @abstractmethod
     def model(self) -> torch.nn.Module:
-        """A new model. The generators are seeded, so its initial weights follow from the seed."""
+        """Returns a new model. The generators are seeded, so the seed decides its weights."""
 
     @abstractmethod
     def dataset(self, split: str) -> Dataset | Iterable[Any] | None:
-        """The "train", "validation" or "test" data, or None if there is none.
+        """Opens one split of the data. Each split gets the same seed.
 
-        What can only be iterated over is a stream, and is asked for again for each pass over it.
+        Args:
+            split: `"train"`, `"validation"`, `"test"`, or a name in `validation.monitor`.
+
+        Returns:
+            Anything with `len()` and `[i]`, or None if there is no such split. What can only be
+                iterated over is a stream, and is asked for again for each pass over it.
         """
 
     @abstractmethod
     def measure(self, model: Any, batch: Any) -> Mapping[str, "Sum | Rows"]:
-        """Named sums over one micro-batch, with their counts. "loss" is trained on."""
+        """Measures the model on one micro-batch, in training and in evaluation.
+
+        Args:
+            model: What `model` returned. `model.training` says whether this is training.
+            batch: What `collate` returned, with its tensors on the model's device.
+
+        Returns:
+            A `Sum` or `Rows` for each name. `"loss"` is a required `Sum`, and is trained on.
+        """
 
     def prepare(self) -> None:  # noqa: B027
-        """Runs once before workers start: download data and fit `assets`. Not run on load."""
+        """Downloads data and fits `assets`, once in each `train`, before the workers start.
+
+        On a resume, `assets` already holds what was stored. `load` does not call it.
+        """
 
     def _fit_new_outputs(self) -> None:  # noqa: B027
         """For a new head: replaces whatever in another run's assets describes the old one."""
@@ -78,46 +95,90 @@ class Task(ABC):
         return {}
 
     def files(self) -> Sequence[str]:
-        """The input files. A resume compares these by content, so they may move but not change."""
+        """Returns the input files. A resume compares their content, so they may move.
+
+        The files under the keys `task.train`, `task.validation` and `task.test` need no listing.
+        """
         return ()
 
     def defaults(self) -> Mapping[str, Any]:
-        """Configuration to use where the user gives none. It is read after `prepare`."""
+        """Returns configuration to use where the user gives none. It is called after `prepare`.
+
+        It is nested as `Config` takes it: `{"validation": {"metric": "accuracy"}}`.
+        """
         return {}
 
     def collate(self, samples: Any) -> Any:
-        """Joins samples into a micro-batch. Its tensors are then moved to the device."""
+        """Joins samples into a micro-batch. The default is torch's `default_collate`.
+
+        Args:
+            samples: A list of samples, or what the data set's `__getitems__` returned.
+
+        Returns:
+            The `batch` for `measure` and `predict`. Its tensors are then moved to the device.
+        """
         return default_collate(samples)
 
     def lengths(self, dataset: Any, indices: Sequence[int]) -> Sequence[int] | None:
-        """The relative cost of each sample, so that workers can be dealt equal loads.
+        """Tells the cost of samples, so that workers can be dealt equal loads.
 
-        For a stream, `dataset` is the list of one batch's samples.
+        Args:
+            dataset: The split's data set. For a stream, the list of one batch's samples.
+            indices: The samples of one batch.
+
+        Returns:
+            A relative cost for each, such as its number of tokens, or None if all are alike.
         """
         return None
 
     def summarize(self, sums: Mapping[str, Any]) -> dict[str, float]:
-        """Metrics from sums that are already added over all workers. The default takes means."""
+        """Turns sums into metrics, such as a perplexity. The default is `metrics.summarize`.
+
+        Args:
+            sums: What `measure` returned, added over all micro-batches and workers. `Rows` are
+                there in evaluation only.
+
+        Returns:
+            A number for each metric. These are reported, and `validation.metric` names one.
+        """
         return metrics.summarize(sums)
 
     def optimizer(self, model: Any) -> Any:
-        """Your own optimiser, a list of them, or parameter groups for the configured one.
+        """Chooses what trains `model`. Schedules and annealing scale every group's rate.
 
-        None gives that all the parameters. Schedules and annealing scale every rate.
+        Returns:
+            Parameter groups for the configured optimiser, an optimiser of your own, or a list of
+                optimisers that all step on the one loss. None gives the configured optimiser all
+                the parameters.
         """
         return None
 
     def sharded_blocks(self, model: Any) -> Iterable[torch.nn.Module] | None:
-        """With `cluster.sharding`: the modules whose weights are gathered only while they run.
+        """With `cluster.sharding`, chooses the modules whose weights are gathered as they run.
 
-        Every micro-batch must run them all. None takes the entries of the model's outermost lists.
+        Returns:
+            Modules of `model`, all of which every micro-batch must run. None takes the entries of
+                the model's outermost lists.
         """
         return None
 
     def read(self, path: str) -> Dataset | Iterable[Any]:
-        """The data in a file given with `--data`."""
+        """Opens the file that `distsess evaluate` or `predict` was given with `--data`.
+
+        Returns:
+            A data set or stream, as `dataset` does.
+
+        Raises:
+            InputError: Always, unless you override it.
+        """
         raise InputError(f"--data: {type(self).__name__} needs a read(path) method to open {path}")
 
     def predict(self, model: Any, batch: Any) -> Any:
-        """One output for each sample: a tensor or list, or a mapping of names to those."""
+        """Gives the outputs of `distsess predict` and of the MLflow model for one micro-batch.
+
+        The default is `model(batch[0])` for a tuple or list, and otherwise `model(batch)`.
+
+        Returns:
+            A tensor or list with one entry for each sample, or a mapping of names to those.
+        """
         return model(batch[0] if isinstance(batch, tuple | list) else batch)
