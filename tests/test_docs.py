@@ -93,9 +93,13 @@ def test_the_stream_example_runs(follow):
 
 def test_the_table_examples_run(follow):
     _, printed = follow("docs/tables.md", "docs/data.md", "docs/tracking.md")
-    assert re.search(r"{'loss': 0.333\d*, 'rmse': 0.577\d*}", printed)
     rows = len(Path("examples/parcels.csv").read_text().splitlines()) - 1
     assert f"[{rows} rows x" in printed
+
+
+def test_the_metrics_example_runs(follow):
+    _, printed = follow("docs/api.md")
+    assert re.search(r"{'loss': 0.333\d*, 'rmse': 0.577\d*}", printed)
 
 
 def test_the_language_model_examples_run(follow, monkeypatch):
@@ -114,6 +118,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert set(ds.__all__) <= set(listed)
 
 
 def test_the_configuration_reference_is_current():
