@@ -25,7 +25,7 @@ ON_EACH_RAY := tests/launch/test_ray_internals.py \
 		packages_and_variables_reach_the_driver_and_every_worker)
 
 .PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store lint tools \
-	gpu-check test-ray image image-check
+	docs gpu-check test-ray image image-check
 
 demo: .venv/installed
 	$(BIN)/distsess demo
@@ -63,6 +63,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
 
 # In the caller's own Python, since that is where a torch that suits the GPUs is.
 gpu-check:
