@@ -6,6 +6,7 @@ door that an earlier attempt has left behind, is never taken for this one.
 
 import hashlib
 import ipaddress
+import logging
 import os
 import secrets
 import socket
@@ -24,11 +25,14 @@ from distsess.engine.connections import keep_probing
 from distsess.errors import RunError, shortened
 from distsess.launch.environment.place import Place, slurm_step
 
+logger = logging.getLogger("distsess")
+
 LOOPBACK = "127.0.0.1"
 _DOOR = "distsess/door"
 _AT_THE_STORE = "-"
 """For a host, which each rank knows by a name of its own."""
 _SECONDS_TO_ANSWER, _SECONDS_BETWEEN_KNOCKS = 5.0, 0.1
+_SECONDS_BEFORE_ADVICE = 15.0
 _SLURM_PORTS = range(20000, 30000)
 """Below those that Linux hands out by itself."""
 
@@ -49,20 +53,40 @@ class _Door:
     port: int
     key: str
 
+    @property
+    def visited(self) -> str:
+        """A key of torchrun's store, which is there once any rank has set out for this door."""
+        return f"{_DOOR}/{self.key}"
+
     def word(self, side: str) -> bytes:
         return hashlib.sha256(f"{side} {self.key}".encode()).digest()
 
 
 def gather(place: Place, timeout: float) -> list[Caller]:
-    """For rank 0: the others, in their order."""
-    deadline, callers = time.monotonic() + timeout, dict[int, Caller]()
+    """For rank 0: the others, in their order. Empty if no other process of torchrun trains.
+
+    That is known only once the time is up, since the others may just be slow to start.
+    """
+    began, callers = time.monotonic(), dict[int, Caller]()
+    deadline, advice_at = began + timeout, began + _SECONDS_BEFORE_ADVICE
+    may_be_alone = place.starter == "torchrun"  # srun's tasks gather only when asked to
     with ExitStack() as until_all_are_here, ExitStack() as on_failure:
         server, door = _open_door(place, timeout, until_all_are_here)
         while missing := sorted(set(range(1, place.size)) - callers.keys()):
-            if (left := deadline - time.monotonic()) <= 0:
+            if (now := time.monotonic()) >= deadline:
+                if may_be_alone and not _store(place, timeout).check([door.visited]):
+                    return []
                 ranks = shortened(", ".join(map(str, missing)))
                 raise _too_late(f"rank {ranks} of {place.size} did not join", place, timeout)
-            server.settimeout(left)
+            if now >= advice_at:
+                advice_at = deadline
+                if may_be_alone and not callers:
+                    logger.warning(
+                        "Rank 0 waits up to cluster.timeout, %g seconds, for torchrun's other "
+                        "processes to train. If it is to train alone, set cluster.launcher: none.",
+                        timeout,
+                    )
+            server.settimeout(min(deadline, advice_at) - now)
             with suppress(OSError, GoneError):  # a stranger, or one that will knock again
                 rank, callers[rank] = _admit(server.accept()[0], door)
                 on_failure.callback(callers[rank].line.hang_up)
@@ -109,7 +133,9 @@ def _find_door(place: Place, timeout: float) -> _Door | None:
     if not (store := _store(place, timeout)).check([_DOOR]):
         return None
     host, port, key = store.get(_DOOR).decode().split()
-    return _Door(place.master if host == _AT_THE_STORE else host, int(port), key)
+    door = _Door(place.master if host == _AT_THE_STORE else host, int(port), key)
+    store.set(door.visited, "yes")
+    return door
 
 
 def _slurm_door(place: Place) -> _Door:

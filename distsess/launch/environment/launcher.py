@@ -45,7 +45,7 @@ _SECONDS_TO_PART = 5.0
 def train_together(
     place: Place, config: Config, drive: Callable[["Gathered"], Result]
 ) -> Result | None:
-    """Every rank calls it, and all end as rank 0's `drive` does. None if they are separate runs."""
+    """Every rank calls it, and all end as rank 0's `drive` does. None if each is on its own."""
     if place.rank:
         return follow(place, config)
     gathered = Gathered(place, config)
@@ -73,7 +73,13 @@ class Gathered:
         return {name: word for each in self._greetings for name, word in each.repeaters.items()}
 
     def are_separate_runs(self) -> bool:
-        """People also use torchrun to start a run in each process."""
+        """People also use torchrun to start a run in each process, or to train in rank 0 alone."""
+        if not self._callers:
+            logger.warning(
+                "No other process of torchrun has joined, so rank 0 trains without them. "
+                "With cluster.launcher: none, it would not wait for them first."
+            )
+            return True
         folders = list(dict.fromkeys(each.run_dir for each in self._greetings))
         if 1 < len(folders) < self._place.size:
             raise InputError(f"run_dir: the ranks disagree: {folders[0]!r} and {folders[1]!r}")

@@ -7,11 +7,13 @@ import sys
 import threading
 from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 import distsess as ds
+from distsess.launch.environment import gathering
 from tests.support.toy import Toy, settings
 
 RANK = int(os.environ["RANK"])
@@ -60,11 +62,14 @@ train("sharded", cluster={"sharding": "full"}, reproducible=False)
 locked = Toy()
 locked.lock = threading.Lock()
 train("unpicklable", task=locked)
+with patch.object(gathering, "_knock", side_effect=ConnectionRefusedError("a firewall")):
+    train("unreachable", cluster={"timeout": "2 seconds"})
 Path(f"separate-{RANK}").mkdir()
 with chdir(f"separate-{RANK}"):  # the same words name another folder in each
     train("separate")
 if RANK == 0:
-    train("forsaken", cluster={"timeout": "1 seconds"})
+    with patch.object(gathering, "_SECONDS_BEFORE_ADVICE", 0.1):
+        train("forsaken", cluster={"timeout": "1 seconds"})
     train("alone", cluster={"launcher": "none"})
 notes["left"] = [dist.is_initialized(), "ray" in sys.modules, os.environ["LOCAL_RANK"]]
 Path(f"notes-{RANK}.json").write_text(json.dumps(notes))

@@ -74,7 +74,13 @@ def test_ranks_with_a_folder_each_train_separate_runs(ran, finished):
     assert "these are 2 separate runs" in ran[1]
 
 
-def test_a_rank_that_trains_by_itself_is_told_how_and_then_can(ran, finished):
-    kind, why = ran[0][0]["forsaken"]
-    assert kind == "RunError" and "rank 1 of 2 did not join" in why
-    assert "cluster.launcher: none" in why and ran[0][0]["alone"] == finished
+def test_rank_0_trains_by_itself_if_no_other_does_and_is_told_how_not_to_wait(ran, finished):
+    assert ran[0][0]["forsaken"] == ran[0][0]["alone"] == finished
+    assert "If it is to train alone, set cluster.launcher: none" in ran[1]
+    assert ran[1].count("rank 0 trains without them") == 1
+
+
+def test_rank_0_does_not_go_on_without_a_rank_that_cannot_reach_it(ran):
+    (first, its_cause), (second, cause) = both(ran, "unreachable")
+    assert first == second == "RunError"
+    assert "rank 1 of 2 did not join" in its_cause and "a firewall" in cause
