@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -159,8 +159,9 @@ def _train_under_lease(
         if isinstance(news, Event):
             console.show(news)
 
-    with interrupts.from_signals():
+    with ExitStack() as signals:
         try:
+            signals.enter_context(interrupts.from_signals())  # it starts a process, so it may fail
             books.open(lease, _begin(prepared, lease, console), bool(prepared.damage))
             launcher.run(job, show, interrupts)
         except TakenError:

@@ -2,6 +2,7 @@ import csv
 import json
 import random
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -278,6 +279,14 @@ def test_a_continued_run_that_is_stopped_before_its_workers_start_is_not_finishe
     with Console() as console:
         result = run(prepare(settings(tmp_path), Toy(), (), fresh=False), NeverStarts(), console)
     assert (result.state, result.spent.updates) == ("interrupted", 11)
+
+
+@pytest.mark.slow
+def test_a_start_that_cannot_make_a_process_gives_the_folder_back(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(FileNotFoundError):
+        patch.setattr(sys, "executable", str(tmp_path / "gone"))
+        train(tmp_path / "run", **SHORT)
+    assert train(tmp_path / "run", **SHORT).state == "finished"
 
 
 def test_requests_with_numpy_numbers_are_stored(tmp_path):

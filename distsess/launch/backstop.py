@@ -39,15 +39,17 @@ def backstop(on_sigterm: Callable[[], None], seconds_left: Callable[[], float]) 
         heard, told = os.pipe()
         stack.callback(os.close, told)
         os.set_blocking(told, False)
-        guard = subprocess.Popen(
-            [sys.executable, "-IS", __file__, str(os.getpid()), str(heard)],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=[heard],
-            start_new_session=True,
-        )
-        os.close(heard)
+        try:
+            guard = subprocess.Popen(
+                [sys.executable, "-IS", __file__, str(os.getpid()), str(heard)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[heard],
+                start_new_session=True,
+            )
+        finally:
+            os.close(heard)
         stack.enter_context(guard)
         outer = signal.set_wakeup_fd(told, warn_on_full_buffer=False)
         arguments = (guard, outer, on_sigterm, seconds_left)
