@@ -86,7 +86,6 @@ class Bookkeeper(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if os.getpid() == self._process:  # in a fork, the lock may be held for ever
-            self.hear(getattr(record, "straggler", None))
             self._hurry()
 
     def end(self, ending: Ending) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 from distsess.bookkeeper import Bookkeeper
 from distsess.config.keys import Config
+from distsess.control.account import News
 from distsess.control.events import Callback, Event, Started
 from distsess.control.result import Result
 from distsess.control.roster import Lost, Waiting
@@ -152,7 +153,7 @@ def _train_under_lease(
     lease = Lease(folder, on_stop=interrupts.ask)
     job = replace(prepared.job, session=lease.session)
 
-    def show(news: Event | Lost | Waiting) -> None:
+    def show(news: News) -> None:
         books.hear(news)
         if isinstance(news, Started | Lost | Waiting):
             lease.set_waiting(not isinstance(news, Started))

@@ -54,7 +54,7 @@ class Arrival:
 
 @dataclass(frozen=True)
 class Beat:
-    pass
+    """Its process lives and can be reached, whether or not its work gets anywhere."""
 
 
 @dataclass(frozen=True)

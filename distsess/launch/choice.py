@@ -5,7 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from distsess.config.keys import ClusterConfig
-from distsess.control.events import Event
+from distsess.control.account import News
 from distsess.formats.parallel import Cluster
 from distsess.launch.environment.place import find_place
 from distsess.launch.in_process import InProcess
@@ -18,7 +18,7 @@ class Launcher(Protocol):
     def check(self, job: Job) -> None:
         """Raises InputError if these workers can never run `job`. Writes nothing."""
 
-    def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
+    def run(self, job: Job, show: Callable[[News], None], interrupts: Interrupts) -> None:
         """Returns once the run has finished or been interrupted."""
 
     def close(self) -> None:

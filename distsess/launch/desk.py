@@ -2,17 +2,20 @@
 
 import logging
 import sys
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from distsess.config.keys import ClusterConfig
+from distsess.control.account import News
 from distsess.control.events import Event, Started
 from distsess.control.roster import Lost, OutOfRestarts, Waiting
+from distsess.control.stragglers import Effort, Stragglers
 from distsess.errors import RunError
 from distsess.launch.interrupts import Interrupts
 from distsess.launch.messages import Ended, Notice, Printed, Stopping
 from distsess.launch.watchdog import Pulse, Pulses
+from distsess.tracking.console_lines import describe_straggler
 
 logger = logging.getLogger("distsess")
 
@@ -30,13 +33,14 @@ class Desk:
     def __init__(
         self,
         cluster: ClusterConfig,
-        show: Callable[[Any], None],
+        show: Callable[[News], None],
         interrupts: Interrupts,
         bears_losses: bool = True,
         in_rank_0: bool = False,
     ) -> None:
         self._cluster, self._show, self._interrupts = cluster, show, interrupts
         self._bears_losses, self._pulses = bears_losses, Pulses(cluster.timeout.amount)
+        self._stragglers = Stragglers()
         self._explained: dict[str, str] = {}
         self._warns_of_own_end = in_rank_0
         self.has_workers = False
@@ -50,6 +54,8 @@ class Desk:
         match message:
             case Pulse():
                 self._pulses.hear(message)
+                if message.effort:
+                    self._note_effort(message.rank, message.effort)
                 if self._warns_of_own_end and self._pulses.is_culprit(0):
                     self._warns_of_own_end = False
                     logger.warning("Rank 0 is about to be ended (%s).", self._pulses.stall())
@@ -76,6 +82,11 @@ class Desk:
                     + self._explained.get(why, why)
                 )
         return deliver(message)
+
+    def _note_effort(self, rank: int, effort: Effort) -> None:
+        if slow := self._stragglers.hear(rank, effort, time.monotonic()):
+            logger.warning("%s", describe_straggler(slow))
+            self._show(slow)
 
     def _note_loss(self, reported: Lost) -> None:
         loss = self._pulses.explain(reported)

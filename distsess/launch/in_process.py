@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
+from distsess.control.account import News
 from distsess.control.events import Event
 from distsess.control.roster import Report, Seating
 from distsess.engine.devices import local_device, local_gpus
@@ -23,7 +24,7 @@ class InProcess:
     def check(self, job: Job) -> None:
         local_gpus(job.plan.config.cluster.device)
 
-    def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
+    def run(self, job: Job, show: Callable[[News], None], interrupts: Interrupts) -> None:
         cluster = job.plan.config.cluster
         threads = None if cluster.threads == "auto" else cluster.threads
         pacer = Pacer()

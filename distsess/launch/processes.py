@@ -8,10 +8,10 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from distsess.children import Child, Parent, local_cores
 from distsess.config.keys import ClusterConfig
+from distsess.control.account import News
 from distsess.control.roster import Roster
 from distsess.engine.devices import local_device, local_gpus
 from distsess.launch.desk import Desk
@@ -33,7 +33,7 @@ class Processes:
     def check(self, job: Job) -> None:
         local_gpus(job.plan.config.cluster.device)
 
-    def run(self, job: Job, show: Callable[[Any], None], interrupts: Interrupts) -> None:
+    def run(self, job: Job, show: Callable[[News], None], interrupts: Interrupts) -> None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # c10d's advice is not for our users
         cluster = job.plan.config.cluster
         desk = Desk(cluster, show, interrupts, bears_losses=self._replaces)

@@ -17,11 +17,10 @@ from traceback import walk_stack
 from types import FrameType
 
 from distsess.control.roster import Lost
-from distsess.control.stragglers import PULSE_SECONDS, Effort, Stragglers
+from distsess.control.stragglers import PULSE_SECONDS, Effort
 from distsess.feed.effort import METER
 from distsess.launch.messages import Notice
 from distsess.store import SAVING
-from distsess.tracking.console_lines import describe_straggler
 
 MARGIN = 1.2
 """A rank is ended this much later than the collectives that wait for it time out."""
@@ -35,7 +34,7 @@ _WAITING = "waiting for the other workers"
 
 @dataclass(frozen=True)
 class Pulse:
-    """How one rank is getting on."""
+    """How one rank is getting on, for the driver. The roster hears only its `Beat`."""
 
     rank: int = 0
     idle: float = 0.0
@@ -50,8 +49,8 @@ class Pulse:
 class Pacer:
     """Times the commands of the thread that makes it. Other threads may take its pulse."""
 
-    def __init__(self, rank: int = 0) -> None:
-        self._rank, self._thread = rank, threading.get_ident()
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
         self._since, self._longest, self._in_command = time.monotonic(), 0.0, False
         self._saving_until = 0.0
 
@@ -66,8 +65,8 @@ class Pacer:
         now = time.monotonic()
         if SAVING.is_set():
             self._saving_until = now + _BETWEEN_SAVES
-        pulse = Pulse(self._rank, now - self._since, self._longest, now < self._saving_until)
-        pulse = replace(pulse, effort=METER.last)
+        saving = now < self._saving_until
+        pulse = Pulse(0, now - self._since, self._longest, saving, effort=METER.last)
         return replace(pulse, doing=_doing(self._thread)) if pulse.idle > stuck_after else pulse
 
 
@@ -177,15 +176,9 @@ class Pulses:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._heard: dict[int, tuple[float, Pulse]] = {}
-        self._stragglers = Stragglers()
 
     def hear(self, pulse: Pulse) -> None:
-        now = time.monotonic()
-        self._heard[pulse.rank] = now, pulse
-        if pulse.effort and (slow := self._stragglers.hear(pulse.rank, pulse.effort, now)):
-            # The session's bookkeeper takes it from the record, for the report.
-            warn = logging.getLogger("distsess").warning
-            warn("%s", describe_straggler(slow), extra={"straggler": slow})
+        self._heard[pulse.rank] = time.monotonic(), pulse
 
     def forget(self, from_rank: int = 0) -> None:
         self._heard = {rank: last for rank, last in self._heard.items() if rank < from_rank}

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from distsess.children import GoneError, Line
 from distsess.config.keys import Config
+from distsess.control.account import News
 from distsess.control.result import Result
 from distsess.control.roster import Alarm, Farewell, Roster
 from distsess.engine.devices import local_gpus
@@ -95,7 +95,7 @@ class Gathered:
         local_gpus(job.plan.config.cluster.device)
         pack(job)
 
-    def run(self, job: Job, show: Callable[[Any], None], interrupts: Interrupts) -> None:
+    def run(self, job: Job, show: Callable[[News], None], interrupts: Interrupts) -> None:
         cluster, place = job.plan.config.cluster, self._place
         logger.info("Training on the %d processes of %s", place.size, place.starter)
         desk = Desk(cluster, show, interrupts, in_rank_0=True)

@@ -19,7 +19,7 @@ import psutil
 import distsess
 from distsess.children import Child, GoneError, local_cores
 from distsess.config.keys import ClusterConfig
-from distsess.control.events import Event
+from distsess.control.account import News
 from distsess.engine.devices import local_gpus
 from distsess.errors import InputError, RunError
 from distsess.formats.parallel import Spread
@@ -93,7 +93,7 @@ class RayLauncher:
             ) from None
         return child
 
-    def run(self, job: Job, show: Callable[[Event], None], interrupts: Interrupts) -> None:
+    def run(self, job: Job, show: Callable[[News], None], interrupts: Interrupts) -> None:
         cluster = job.plan.config.cluster
         count = cluster.most if cluster.fewest == cluster.most else "elastic"
         logger.info("Starting %s workers on %s", count, cluster.address or "this machine")
