@@ -20,9 +20,9 @@ from distsess.control.weights import Weights
 from distsess.engine.across import SeveralMicroBatchesError
 from distsess.engine.datasets import Data, open_datasets, open_file, sizes_of, source_of
 from distsess.engine.devices import local_device
+from distsess.engine.entries import outlined, stream_into
 from distsess.engine.measurer import Measurer, whole_batch
 from distsess.engine.outline import stand_in_model
-from distsess.engine.streaming import outlined, stream_into
 from distsess.engine.task import Task
 from distsess.engine.weights import misfits
 from distsess.errors import InputError

@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class Place:
+class Slot:
     """Of consecutive parameters, among all that travel as one type."""
 
     dtype: torch.dtype
@@ -46,15 +46,15 @@ class Layout:
         kind = "cpu" if on_host else "gpu"
         limit = _BUCKET_BYTES[kind] * max(1, workers // _WORKERS_SERVED[kind])
         tables = _tables_of(model) if on_host else set()  # finding rows would wait for a device
-        self._places: list[Place] = []
+        self._slots: list[Slot] = []
         self._sizes = Counter[torch.dtype]()
-        joinable: Place | None = None
+        joinable: Slot | None = None
         for parameter in parameters:
             dtype = travels_as(parameter.dtype)
             is_large = parameter.numel() * dtype.itemsize >= limit
             if is_large or not joinable or joinable.dtype != dtype:
-                joinable = Place(dtype, self._sizes[dtype], is_large and parameter in tables)
-                self._places.append(joinable)
+                joinable = Slot(dtype, self._sizes[dtype], is_large and parameter in tables)
+                self._slots.append(joinable)
             joinable.parameters.append(parameter)
             joinable.size += parameter.numel()
             self._sizes[dtype] += parameter.numel()
@@ -68,14 +68,14 @@ class Layout:
             for dtype, reserve in self._reserves.items()
         }
 
-        def memory(place: Place) -> Tensor:
-            if place.dtype in flat:
-                return flat[place.dtype].narrow(0, place.start, place.size)
+        def memory(slot: Slot) -> Tensor:
+            if slot.dtype in flat:
+                return flat[slot.dtype].narrow(0, slot.start, slot.size)
             # One by one, so that a device reuses what the gradients before have left.
-            gap = place.start % _ALIGNMENT
-            return torch.empty(gap + place.size, dtype=place.dtype, device=self._device)[gap:]
+            gap = slot.start % _ALIGNMENT
+            return torch.empty(gap + slot.size, dtype=slot.dtype, device=self._device)[gap:]
 
-        return [Bucket(place, partial(memory, place)) for place in reversed(self._places)]
+        return [Bucket(slot, partial(memory, slot)) for slot in reversed(self._slots)]
 
 
 def _is_host(device: torch.device) -> bool:
@@ -94,8 +94,8 @@ def _tables_of(model: nn.Module) -> set[Tensor]:
 class Bucket:
     """One update's gradients of some parameters, from `.grad` and back to it."""
 
-    def __init__(self, place: Place, memory: Callable[[], Tensor]) -> None:
-        self.parameters, self.is_table, self._memory = place.parameters, place.is_table, memory
+    def __init__(self, slot: Slot, memory: Callable[[], Tensor]) -> None:
+        self.parameters, self.is_table, self._memory = slot.parameters, slot.is_table, memory
         self.used = [False] * len(self.parameters)
 
     @cached_property

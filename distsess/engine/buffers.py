@@ -54,10 +54,8 @@ class KeptBuffers:
             copies[name] = piece.view(shape)
         for name in copies.keys() & buffers.keys():
             buffer, kept = buffers[name], copies[name]
-            if (buffer.dtype, buffer.shape) == (
-                kept.dtype,
-                kept.shape,
-            ) and 0 not in buffer.stride():
+            is_alike = (buffer.dtype, buffer.shape) == (kept.dtype, kept.shape)
+            if is_alike and 0 not in buffer.stride():
                 buffer.detach().copy_(kept)
             else:  # some are sized by the first batch that they see
                 buffer.data = kept.clone()

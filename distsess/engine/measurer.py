@@ -199,9 +199,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _rows_on_host(name: str, rows: Rows, samples: int) -> Rows:
     values = rows.values
-    if (shape := tuple(values.shape[:1]) if hasattr(values, "shape") else (len(values),)) != (
-        samples,
-    ):
+    shape = tuple(values.shape[:1]) if hasattr(values, "shape") else (len(values),)
+    if shape != (samples,):
         raise InputError(
             f"measure(): {name!r} must have one entry for each of the {samples} samples, "
             f"not {shape[0] if shape else 'a single number'}"

@@ -15,8 +15,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from distsess.candidate import StoredRun
+from distsess.engine.entries import Entries, dense_entries, entry_of, outlined
 from distsess.engine.outline import NoOutlineError, outline_model
-from distsess.engine.streaming import Entries, dense_entries, entry_of, outlined
 from distsess.engine.weights import misfits
 from distsess.errors import InputError
 from distsess.tasks.protocols import ExportsAdapter, ExportsHuggingFace

@@ -17,7 +17,7 @@ from distsess.feed.seeding import generator_states, seed_generators
 from distsess.feed.stream_reader import StreamReader
 
 
-class Place(NamedTuple):
+class BatchPlace(NamedTuple):
     """Where a batch lies."""
 
     start: Progress
@@ -34,7 +34,7 @@ class Source(Protocol):
 
     def places(
         self, timeline: Timeline, start: Progress, budget: int | None, count: int
-    ) -> Iterator[Place]:
+    ) -> Iterator[BatchPlace]:
         """The next `count` batches, or fewer if the budget or a stream's epoch ends."""
 
     def settle(self, position: int) -> None:
@@ -80,8 +80,8 @@ class IndexedSource:
 
     def places(
         self, timeline: Timeline, start: Progress, budget: int | None, count: int
-    ) -> Iterator[Place]:
-        return (Place(*place) for place in islice(timeline.batches(start, budget), count))
+    ) -> Iterator[BatchPlace]:
+        return (BatchPlace(*place) for place in islice(timeline.batches(start, budget), count))
 
     def settle(self, position: int) -> None:
         pass
@@ -143,7 +143,7 @@ class StreamSource:
 
     def places(
         self, timeline: Timeline, start: Progress, budget: int | None, count: int
-    ) -> Iterator[Place]:
+    ) -> Iterator[BatchPlace]:
         self.reader.go_to(start)
         for left, (at, size) in zip(
             range(count, 0, -1), timeline.batches(start, budget), strict=False
@@ -157,9 +157,8 @@ class StreamSource:
                 if not at.position:
                     raise InputError(self._too_short(at, found, timeline.fewest(at)))
                 return  # an amendment has moved the end
-            yield Place(
-                at, min(size, found), is_last := found < size + timeline.fewest(at.after(size))
-            )
+            is_last = found < size + timeline.fewest(at.after(size))
+            yield BatchPlace(at, min(size, found), is_last)
             if is_last:
                 return
 

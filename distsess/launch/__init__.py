@@ -1,1 +1,1 @@
-"""Where workers run: in this process, in plain processes or on Ray Train."""
+"""Where workers run: in this process, in plain ones, under torchrun or Slurm, or on Ray Train."""

@@ -29,20 +29,20 @@ class InProcess:
         threads = None if cluster.threads == "auto" else cluster.threads
         pacer = Pacer()
         listener = StopListener(Folder(job.plan.config.run_dir), job.session, interrupts.ask)
-        caller = _Caller(show, interrupts, pacer, listener)
+        host = _LocalHost(show, interrupts, pacer, listener)
 
         def pulse() -> Pulse:
             return pacer.pulse(STUCK * cluster.timeout.amount if interrupts.reason else math.inf)
 
         with interrupts.watching(pulse, cluster), closing(listener):
-            work(lambda: job, caller, _OnlySeat(), local_device(cluster.device), threads)
+            work(lambda: job, host, _OnlySeat(), local_device(cluster.device), threads)
 
     def close(self) -> None:
         pass
 
 
 @dataclass
-class _Caller:
+class _LocalHost:
     _show: Callable[[Event], None]
     _interrupts: Interrupts
     _pacer: Pacer

@@ -13,9 +13,9 @@ from distsess.config.resuming import Keeps, kept_by_amending
 from distsess.control.events import Amended
 from distsess.control.result import Result
 from distsess.control.state import Faults
+from distsess.engine.entries import outlined
 from distsess.engine.measurer import whole_model
 from distsess.engine.outline import NoOutlineError, outline_model
-from distsess.engine.streaming import outlined
 from distsess.engine.weights import misfits
 from distsess.errors import InputError
 from distsess.feed.stream_reader import UNREPEATABLE

@@ -122,7 +122,7 @@ def starting_point(
     """For `init_from`: the candidate, or else the newest state."""
     problems: dict[str, None] = {}
     for role in ("candidate", "current"):
-        record, snapshot = _read_role(run, role, parts, lend, share)
+        record, snapshot = _read_role(Folder(run), role, parts, lend, share)
         problems |= dict.fromkeys(record.problems)
         if snapshot:
             break
@@ -134,10 +134,9 @@ def starting_point(
 
 
 def _read_role(
-    run: str | Folder, role: str, parts: tuple[str, ...], lend: Lender, share: Share | None = None
+    folder: Folder, role: str, parts: tuple[str, ...], lend: Lender, share: Share | None
 ) -> tuple[RunRecord, Snapshot | None]:
     """Reading is the check, so a live run cannot delete the snapshot between the two."""
-    folder = Folder(run) if isinstance(run, str) else run
     read: dict[StoredSnapshot | None, Snapshot] = {}
 
     def examine(_: str, stored: StoredSnapshot) -> None:

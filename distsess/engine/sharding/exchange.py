@@ -13,7 +13,7 @@ from distsess.errors import InputError
 _BYTES_AT_ONCE = 2**24
 
 
-class Exchange:
+class BlockExchange:
     """In a round, every rank runs one micro-batch, and each gets its rows of their gradients."""
 
     def __init__(self, group: Group, blocks: Sequence[str], in_order: bool) -> None:

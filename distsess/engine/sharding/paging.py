@@ -131,10 +131,8 @@ class Pager(TorchFunctionMode):
             self._group.broadcast_tensors([each], source=rank)
 
     def _shares(self, storage: UntypedStorage) -> list[Tensor]:
-        data, ranks = (
-            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage),
-            self._group.size,
-        )
+        data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        ranks = self._group.size
         return list(data.split([len(share(len(data), rank, ranks)) for rank in range(ranks)]))
 
     def _agree(self, number: int) -> None:

@@ -24,7 +24,7 @@ from distsess.engine.scoreboard import Score
 from distsess.engine.sharding.as_whole import AsWhole
 from distsess.engine.sharding.blocks import blocks_of, bytes_of
 from distsess.engine.sharding.casts import casting_again
-from distsess.engine.sharding.exchange import Exchange, Route
+from distsess.engine.sharding.exchange import BlockExchange, Route
 from distsess.engine.sharding.norm import exact_norm
 from distsess.engine.sharding.paging import Pager
 from distsess.engine.shards import is_sharded, local, rows_differ
@@ -73,7 +73,7 @@ class Sharded(Strategy):
                 vars(module)["flatten_parameters"] = lambda: None
         self._root: Any = _Root(model)
         blocks["the model"] = self._root
-        self._exchange = Exchange(self.group, list(blocks), in_order=config.reproducible)
+        self._exchange = BlockExchange(self.group, list(blocks), in_order=config.reproducible)
         mesh = self.group.mesh(device)
         marks = [dict(vars(parameter)) for parameter in model.parameters()]
         for number, (name, block) in enumerate(blocks.items()):

@@ -38,11 +38,8 @@ class Place:
 def find_place(cluster: ClusterConfig) -> Place | None:
     """torchrun comes first, since srun may have started one on each node."""
     if cluster.launcher != "none" and "TORCHELASTIC_RUN_ID" in os.environ:
-        size, here, master = (
-            _number("WORLD_SIZE"),
-            _number("LOCAL_WORLD_SIZE"),
-            _text("MASTER_ADDR"),
-        )
+        size, here = _number("WORLD_SIZE"), _number("LOCAL_WORLD_SIZE")
+        master = _text("MASTER_ADDR")
         rank, local_rank = _number("RANK"), _number("LOCAL_RANK")
         cores = max(1, local_cores() // here)
         return Place("torchrun", rank, size, local_rank, cores, master, here == size)
