@@ -195,9 +195,9 @@ class Roster:
                 self._break()
         self.tick(now)
 
-    def lose(self, member: str, why: str, now: float, cause: LossCause = "worker died") -> None:
+    def lose(self, member: str, why: str, now: float) -> None:
         """The launcher knows that it has ended."""
-        self._remove(member, why, cause)
+        self._remove(member, why, "worker died")
         self.tick(now)
 
     def give_notice(self, member: str) -> None:
