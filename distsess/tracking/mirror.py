@@ -25,6 +25,7 @@ LONGEST_WAIT = 9.0
 """Seconds that trackers may delay an exit, in all."""
 BRIEF_WAIT = 3.0
 """For a run that did not finish: an interrupted one must be gone within 10 s of the signal."""
+LONGEST_IMPORT = 120.0
 SECONDS_BETWEEN_ACCOUNTS = 60.0
 LONGEST_PAUSE = 30.0
 LAST_PAUSE = 0.3
@@ -69,7 +70,7 @@ class Mirror:
         self._handed = 0  # how many of the events the sidecar has
         self._remembered: tuple[str, bool] | None = None
         self._warned: set[str] = set()
-        self._ending = threading.Event()
+        self._imported, self._ending = threading.Event(), threading.Event()
         self._wait = 0.0  # with no last event, another attempt follows and sends the rest
         self._abandoned = False
         self._lacking: str | None = "part of this run; the next `train` sends it"
@@ -90,6 +91,11 @@ class Mirror:
             if self._attach and finished:
                 self._attachment = Attachment(self._attach)
             self._ending.set()
+
+    def await_import(self) -> None:
+        """Of the tracker's library, which on a busy machine can take longer than any answer."""
+        if self._thread.ident:
+            self._imported.wait(LONGEST_IMPORT)
 
     def close(
         self, timeout: float | None = None, *, patient: bool = False, waited: float = 0.0
@@ -171,12 +177,14 @@ class Mirror:
 
     def _start_sidecar(self) -> Sidecar:
         environment = _DEFAULTS | dict(os.environ) | _SETTINGS
-        self._sidecar = sidecar = Sidecar(self._destination.tracker, environment)
         self._handed = 0
         try:
+            self._sidecar = sidecar = Sidecar(self._destination.tracker, environment)
             sidecar.call("__init__", *self._destination.arguments)
         except CallError as error:
             raise RuntimeError(error) from None  # there is no object to call again
+        finally:
+            self._imported.set()
         return sidecar
 
     def _drop_sidecar(self) -> None:
@@ -206,6 +214,9 @@ def close_all(
     mirrors: Sequence[Mirror], timeout: float | None = None, *, patient: bool = False
 ) -> None:
     """Within one limit. Each goes on sending while an earlier one is waited for."""
+    if patient:
+        for mirror in mirrors:
+            mirror.await_import()
     began = time.monotonic()
     for mirror in mirrors:
         mirror.close(timeout, patient=patient, waited=time.monotonic() - began)

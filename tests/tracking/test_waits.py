@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from distsess.tracking import mirror
-from distsess.tracking.destinations import to_tensorboard
+from distsess.tracking.destinations import Destination, to_tensorboard
 from tests.tracking import story
 
 
@@ -33,3 +33,25 @@ def test_two_hung_trackers_share_one_wait(monkeypatch):
     mirror.close_all([first, second], 0.4)
     hung.set()
     assert waits[0] <= 0.1
+
+
+SLOW_TO_IMPORT = """
+import time
+
+time.sleep(2)
+
+
+class Tracker:
+    def __getattr__(self, method):
+        return lambda *arguments: "its name"
+"""
+
+
+def test_a_slow_import_is_not_taken_for_a_silent_tracker(tmp_path, monkeypatch):
+    (tmp_path / "slow_to_import.py").write_text(SLOW_TO_IMPORT)
+    monkeypatch.syspath_prepend(tmp_path)
+    destination, noted = Destination("TensorBoard", "here", "slow_to_import:Tracker", ()), []
+    late = mirror.Mirror(destination, [], lambda *note: noted.append(note))
+    late(story.finished())
+    mirror.close_all([late], 2, patient=True)
+    assert noted[-1] == ("its name", True)
