@@ -8,16 +8,24 @@ task:
   validation: data/ptb/ptb.valid.txt
   test: data/ptb/ptb.test.txt
   sequence_length: null
-  model: {type: lstm, embedding: 256, hidden: 416, dropout: 0.25, tie_weights: true}
+  model:
+    type: lstm
+    embedding: 256
+    hidden: 432
+    tie_weights: true
+    dropout: 0.25
+    word_dropout: 0.1
+    recurrent_dropout: 0.2
 batch:
   size: 32
 optimizer:
   name: adamw
-  lr: 3e-3
-  weight_decay: 0.15
+  lr: 7e-3
+  weight_decay: 0.08
   clip_norm: 1.0
-  schedule: {type: linear, warmup: 200 updates}
+  schedule: {type: linear, warmup: 200 updates, floor: 0.1}
 validation:
+  average: true
   readings: 1                       # the schedule anneals, so no verdict steers the run
   patience: null
 stop:
