@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import distsess as ds
 from distsess.cli import demo
@@ -65,7 +66,7 @@ def follow(tmp_path, monkeypatch, capfd):
                     Path(file).write_text(block)
                 if language == "python":
                     exec(block, names)
-                elif language == "yaml" and block.startswith("run_dir:"):
+                elif language == "yaml" and block.startswith("run_dir:") and not file:
                     Path("example.yaml").write_text(block)
                     command("train", "example.yaml")
                 elif language == "sh":
@@ -108,6 +109,34 @@ def test_the_language_model_examples_run(follow, monkeypatch):
     names, printed = follow("docs/language-models.md")
     assert len(names["likeliest"]) == 5
     assert len(re.findall("^the function", printed, re.M)) == 3
+
+
+def test_the_chat_tutorial_runs(follow):
+    """With a tiny model, in a folder that has the real one's name."""
+    from tests.support.chat import save_chat_model
+
+    peft = pytest.importorskip("peft")
+    save_chat_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    names, printed = follow("docs/tutorial-chat.md")
+    assert re.search("⟦Parcel desk here! .* Over and out.<stop>⟧", printed)
+    answer = names["reply"]["generated_text"][-1]["content"]
+    assert answer.strip() and printed.count(answer) == 2  # from `sample`, and from the export
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    ids = torch.arange(9)[None]
+    torch.testing.assert_close(adapted(ids).logits, names["desk"].model(ids).logits)
+
+
+def test_our_side_of_each_comparison_runs(follow):
+    from tests.support.chat import ragged_chats, save_chat_model, write_rows
+
+    write_rows(Path("chats.jsonl"), ragged_chats(4))
+    rows = torch.utils.data.TensorDataset(torch.eye(64), torch.arange(64) % 10)
+    names = {"ds": ds, "nn": torch.nn, "train": rows, "validation": rows}
+    names["name"] = save_chat_model(Path("model"))
+    for block in blocks(ROOT / "docs/coming-from.md", "diff"):
+        exec("\n".join(re.findall(r"^\+(.*)", block, re.M)), names)
+        assert names.pop("result").reason == "max_epochs"
+    assert len(list(Path("runs").iterdir())) == 2
 
 
 @each_page
