@@ -50,6 +50,8 @@ plugins:
 nav:
   - Home: index.md
   - Start:
+      - Tutorial: tutorial.md
+      - Chat tutorial: tutorial-chat.md
       - Coming from: coming-from.md
       - glossary.md
       - limits.md
