@@ -25,7 +25,7 @@ ON_EACH_RAY := tests/launch/test_ray_internals.py \
 		packages_and_variables_reach_the_driver_and_every_worker)
 
 .PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store lint tools \
-	docs gpu-check test-ray image image-check
+	docs gpu-check test-ray fuzz image image-check
 
 demo: .venv/installed
 	$(BIN)/distsess demo
@@ -57,6 +57,12 @@ test-store: .venv/installed-dev
 test-ray: build/ray-$(RAY)/installed
 	$(<D)/bin/ray --version
 	$(<D)/bin/python -m pytest --quiet --durations=8 $(ON_EACH_RAY)
+
+# Ten minutes for each parser, or as in `make --jobs=2 fuzz OPTIONS="--seconds 60"`.
+fuzz: $(addprefix fuzz-,cntk_text cntk_binary libsvm dssm durations run_folder pods)
+
+fuzz-%: .venv/installed-fuzz
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz $* $(OPTIONS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -102,6 +108,10 @@ $(BIN)/pip:
 	@echo "Installing into .venv; the first time takes a few minutes"
 	$(PIP) --editable ".[dev]"
 	@touch $@ .venv/installed
+
+.venv/installed-fuzz: .venv/installed-dev
+	$(PIP) --editable ".[fuzz]"
+	@touch $@
 
 # Another Ray, in a thin environment that finds everything else in .venv.
 build/ray-%/installed: .venv/installed-dev
