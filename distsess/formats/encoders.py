@@ -81,14 +81,15 @@ class Sparse(Section):
             raise chunk.fault(self.name, 0, "expected index:value pairs, as in the training data")
         rows = column.values.copy()
         rows.resize(rows.shape[0], self.width)
-        rows.data /= self._divisors[rows.indices]
+        scaled, scale = self._scaling
+        at = np.searchsorted(scaled, rows.indices)
+        rows.data /= np.where(scaled[at] == rows.indices, scale[at], 1)
         return Column(rows, column.starts)
 
     @cached_property
-    def _divisors(self) -> Any:
-        divisors = np.ones(self.width, np.float32)
-        divisors[self.scaled] = self.scale
-        return divisors
+    def _scaling(self) -> tuple[Any, Any]:
+        """It ends past every index, so that each search finds a place."""
+        return np.array([*self.scaled, self.width]), np.array([*self.scale, 1], np.float32)
 
 
 Encoder = Annotated[Numbers | Categories | Sparse, Field(discriminator="kind")]

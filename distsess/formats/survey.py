@@ -95,23 +95,33 @@ class Counts:
 
 
 class Extents:
-    """The largest magnitude of each element of a sparse column."""
+    """The width of a sparse column, and the largest magnitude of each element that passes 1.
+
+    It holds nothing of that width, which a single index can set to 100,000,000.
+    """
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.largest = np.zeros(0, np.float32)
+        self.name, self.width = name, 0
+        self._largest: dict[int, float] = {}
 
     def add(self, chunk: Chunk) -> Column:
         column = numbers(chunk, self.name)
-        if (wider := column.values.shape[1] - len(self.largest)) > 0:
-            self.largest = np.pad(self.largest, (0, wider))
-        np.maximum.at(self.largest, column.values.indices, np.abs(column.values.data))
+        if not column.is_sparse:  # a CNTK stream with no value in its first chunk counts as sparse
+            problem = "its first dense values come too late to tell its kind; give some on line 1"
+            raise chunk.fault(self.name, 0, problem)
+        rows, largest = column.values, self._largest
+        self.width = max(self.width, rows.shape[1])
+        sizes = np.abs(rows.data).astype(np.float32)
+        large = sizes > 1
+        for index, size in zip(rows.indices[large].tolist(), sizes[large].tolist(), strict=True):
+            if size > largest.get(index, 1):
+                largest[index] = size
         return column
 
     def encoder(self, standardize: bool) -> Sparse:
-        scaled = np.flatnonzero((self.largest > 1) & standardize)
-        scale = self.largest[scaled].tolist()
-        return Sparse(name=self.name, width=len(self.largest), scaled=scaled.tolist(), scale=scale)
+        scaled = sorted(self._largest) if standardize else []
+        scale = [self._largest[index] for index in scaled]
+        return Sparse(name=self.name, width=self.width, scaled=scaled, scale=scale)
 
 
 class Survey:

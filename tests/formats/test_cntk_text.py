@@ -1,9 +1,14 @@
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from distsess.errors import InputError
 from distsess.formats import cntk_text
+from distsess.formats.formats import read_chunks
+from distsess.formats.source import Source
+from distsess.formats.survey import Survey
 from tests.support.tables import SEEDED, lines_of, mistyped, read_all, saved
 
 
@@ -86,3 +91,31 @@ def test_any_text_is_read_or_refused(tmp_path, text):
         assert "t.ctf, line" in str(error)
     else:
         assert len({len(stream) for stream in table.values()}) == 1
+
+
+def surveyed(tmp_path, text):
+    chunks, survey = list(read_chunks(Source(path=saved(tmp_path / "t.ctf", text)))), Survey("a")
+    for chunk in chunks:
+        survey.add(chunk)
+    return survey.found.encoder(standardize=True), chunks
+
+
+def test_a_high_index_takes_no_memory_of_its_width(tmp_path, monkeypatch):
+    monkeypatch.setattr(cntk_text, "CHUNK_VALUES", 1)
+    tracemalloc.start()
+    try:
+        encoder, chunks = surveyed(tmp_path, "|a 99999999:-8 3:0.5\n|a 99999999:2 0:1 2:4 7:0.25\n")
+        rows = [encoder.encode(chunk).values for chunk in chunks]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (encoder.width, encoder.scaled, encoder.scale) == (10**8, [2, 10**8 - 1], [4, 8])
+    assert [row.data.tolist() for row in rows] == [[0.5, -1], [1, 1, 0.25, 0.25]]
+    assert peak < 10**7
+
+
+def test_a_dense_stream_that_is_empty_for_a_whole_chunk_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(cntk_text, "CHUNK_VALUES", 2)
+    with pytest.raises(InputError, match=r"line 3: a: .* too late .* give some on line 1"):
+        surveyed(tmp_path, "|a\n|a\n|a 1 2\n")
+    assert surveyed(tmp_path, "|a 0 0\n|a\n|a 1 2\n")[0].width == 2

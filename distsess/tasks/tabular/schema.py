@@ -129,8 +129,7 @@ class _TargetSurvey(Survey):
             raise InputError(f"task.target: {self.name!r} is empty in every training row")
         if isinstance(found, Counts):
             return self._classes([label for label in found.labels() if label], loss)
-        width = found.width if isinstance(found, Moments) else len(found.largest)
-        if width > MAX_CATEGORIES:
+        if (width := found.width) > MAX_CATEGORIES:
             raise InputError(f"task.target: wider than the limit of {MAX_CATEGORIES:,} values")
         if self._one_hot:
             return self._classes([str(index) for index in range(width)], loss)
