@@ -38,7 +38,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+(_\d+)*$"), list("-+0123456789"))
 _Loader.add_implicit_resolver(
     _FLOAT,
-    re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\.inf)$"),
+    re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|\.inf)$"),
     list("-+.0123456789"),
 )
 _Loader.add_constructor(_INT, lambda _, node: int(node.value))
@@ -48,9 +48,10 @@ class _KubernetesLoader(_Loader):
     """A leading zero means octal, as in a volume's `defaultMode: 0400`."""
 
 
-_KubernetesLoader.add_implicit_resolver(_INT, re.compile(r"0o[0-7]+$"), ["0"])
+_OCTAL = re.compile("0o?[0-7]{1,100}$")  # Python would read a longer one, and fail to write it
+_KubernetesLoader.add_implicit_resolver(_INT, _OCTAL, ["0"])
 _KubernetesLoader.add_constructor(
-    _INT, lambda _, node: int(node.value, 8 if re.fullmatch("0o?[0-7]+", node.value) else 10)
+    _INT, lambda _, node: int(node.value, 8 if _OCTAL.match(node.value) else 10)
 )
 
 
@@ -74,10 +75,14 @@ def _parse(text: str | bytes, source: str, load: Callable[[], Any]) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}") from None
     except yaml.reader.ReaderError as error:
-        raise InputError(f"{source}: not UTF-8 text at position {error.position}") from None
+        is_control = error.encoding == "unicode" and not 0xD800 <= error.character <= 0xDFFF
+        problem = f"the character U+{error.character:04X}" if is_control else "not UTF-8 text"
+        raise InputError(
+            f"{source}: not valid YAML: {problem} at position {error.position}"
+        ) from None
     except InputError:
         raise
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise InputError(f"{source}: not valid YAML: {error}") from None
     except (LookupError, TypeError, AttributeError):  # PyYAML trusts a tag, as in `!!bool maybe`
         raise InputError(f"{source}: not valid YAML: a value does not fit its !!tag") from None

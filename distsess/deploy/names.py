@@ -60,7 +60,7 @@ def parse_labels(texts: Sequence[str]) -> dict[str, str]:
 
 def quantity(amount: object) -> Decimal | None:
     """What `500m` or `8Gi` stands for. None if Kubernetes would not read it."""
-    form = r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2}$)?)([A-Za-z]*)"
+    form = r"\+?((?:\d{1,40}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2}$)?)([A-Za-z]*)"
     match = re.fullmatch(form, str(amount), re.ASCII)
     return Decimal(match[1]) * _UNITS[match[2]] if match and match[2] in _UNITS else None
 

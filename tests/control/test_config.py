@@ -71,6 +71,9 @@ def test_a_file_as_windows_saves_it(read, encoding):
         ("seed: !!python/object:os.system x", "line 2: not valid YAML"),
         ("seed: !!bool maybe", "not valid YAML"),
         ("seed: !!int [1]", "not valid YAML"),
+        (r'seed: "\U99999999"', "not valid YAML"),
+        ("seed: !!float 1" + ":1" * 200, "not valid YAML"),
+        ("seed: 1\x1a", r"the character U\+001A at position 18"),
         ("stop: {max_time: 1e308 days}", "stop.max_time: expected less than the limit"),
         ("run_dir: caf\xe9".encode("latin-1"), "not UTF-8"),
         (b"", "expected keys such as run_dir"),
@@ -97,6 +100,12 @@ def test_input_past_a_limit_is_refused_quickly(read, text):
     began = time.process_time()
     with pytest.raises(ds.InputError, match="limit"):
         read(text)
+    assert time.process_time() - began < 2
+
+
+def test_a_long_run_of_digits_is_read_in_linear_time():
+    began = time.process_time()
+    assert parse_yaml(text := "1" * 50_000 + " updates", "text") == text
     assert time.process_time() - began < 2
 
 

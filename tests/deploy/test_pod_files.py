@@ -86,6 +86,10 @@ def test_each_way_to_save_a_pod_gives_the_same_job(saved, form):
         ("containers: [{env: [{name: A, value: 1}]}]", r"env\[0\].value: expected text"),
         ("containers: [{env: [{value: hunter2}]}]", r"env\[0\]: expected .* the field name"),
         ("containers: [{resources: {limits: {memory: 4GB}}}]", "memory: expected an amount"),
+        pytest.param(
+            f"resources: {{limits: {{cpu: '{'1' * 200_000}!'}}}}", "expected an amount", id="digits"
+        ),
+        pytest.param(f"priority: 0{'7' * 5000}", "not valid YAML", id="octal digits"),
         ("containers: [{resources: {limits: {cpu: 1}, requests: {cpu: 2}}}]", "fit its limit"),
         ("containers: [{volumeMounts: [{name: a, mountPath: /a}]}]", "none of spec.volumes"),
         ("volumes: [{name: []}]", r"volumes\[0\]: expected .* the field name"),
