@@ -6,8 +6,8 @@ undo `distsess stop`. `repeaters` names each, with a word that changes whenever 
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 
+from distsess.store.decoding import decoded
 from distsess.store.folder import Folder
 
 _NAME = "launch.json"
@@ -25,6 +25,4 @@ def note_launch(folder: Folder, repeaters: Mapping[str, str]) -> None:
 
 
 def _read(folder: Folder) -> dict[str, str]:
-    with suppress(ValueError, TypeError):  # a damaged note says nothing
-        return {**json.loads(folder.read(_NAME) or b"{}")}
-    return {}
+    return decoded(dict[str, str], folder.read(_NAME)) or {}  # a damaged note says nothing

@@ -14,12 +14,14 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import psutil
+from pydantic import FiniteFloat, NonNegativeInt
 
 from distsess.errors import InputError, RunError
+from distsess.store.decoding import decoded
 from distsess.store.folder import Folder, StorageError
 from distsess.store.manifest import list_commits
 
@@ -50,12 +52,12 @@ class Holder:
 
     session: str
     machine: str
-    pid: int
+    pid: NonNegativeInt
     birth: str | None = None
     """Tells its process from a later one with the same id."""
     place: str | None = None
     """The folder that it holds, which a copy is not."""
-    beat: float = 0
+    beat: FiniteFloat = 0
     waiting: bool = False
     """For workers."""
     released: bool = False
@@ -311,13 +313,8 @@ def _filled_claim(folder: Folder, number: int) -> bytes | None:
 
 
 def _decode(data: bytes | None) -> Holder | None:
-    try:
-        stored = json.loads(data or b"")
-        return Holder(
-            **{key.name: stored[key.name] for key in fields(Holder) if key.name in stored}
-        )
-    except (ValueError, TypeError):  # none yet, or a damaged one, which holds nothing
-        return None
+    """A damaged one holds nothing."""
+    return decoded(Holder, data)
 
 
 def _claim_name(number: int) -> str:
@@ -326,7 +323,7 @@ def _claim_name(number: int) -> str:
 
 def _newest_claim(folder: Folder) -> int:
     numbers = (name.removeprefix("attempts/") for name in folder.names("attempts"))
-    return max((int(number) for number in numbers if number.isdigit()), default=0)
+    return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
 
 def _newest_committed(folder: Folder) -> int:

@@ -4,16 +4,16 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import ValidationError
 
 from distsess.config.keys import MAX_NAME
 from distsess.control.result import RunState
 from distsess.control.state import State
 from distsess.errors import InputError, RunError
 from distsess.provenance import Provenance
+from distsess.store.decoding import adapter_of
 from distsess.store.folder import Folder
 
 FORMAT_VERSION = 2
@@ -120,7 +120,7 @@ def list_commits(folder: Folder) -> list[Stamp]:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    body = {"format_version": FORMAT_VERSION, **_adapter().dump_python(manifest)}
+    body = {"format_version": FORMAT_VERSION, **adapter_of(Manifest).dump_python(manifest)}
     text = json.dumps(body, separators=(",", ":")).encode()
     return _sealed(text)
 
@@ -132,11 +132,28 @@ def read_manifest(folder: Folder, stamp: Stamp) -> Manifest:
     text = data.partition(b'"manifest":')[2].removesuffix(b"}\n")
     if _sealed(text) != data:
         raise DamageError(f"{where} is damaged")
-    body = json.loads(text)
-    check_version(version := body.pop("format_version"), where)
-    if version == 1:
-        _upgrade_format_1(body)
-    return _adapter().validate_python(body)
+    try:
+        body = json.loads(text)
+        check_version(version := body.pop("format_version"), where)
+        if version == 1:
+            _upgrade_format_1(body)
+        manifest: Manifest = adapter_of(Manifest).validate_python(body)
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        # It was written so. Taken for damage, it would be passed over and then deleted.
+        raise RunError(
+            f"{where} has the right checksum, but is no manifest: {_fault(error)}. If it was "
+            "edited, restore it"
+        ) from None
+    return manifest
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
 
 
 def _upgrade_format_1(body: dict[str, Any]) -> None:
@@ -157,8 +174,3 @@ def _upgrade_format_1(body: dict[str, Any]) -> None:
 
 def _sealed(text: bytes) -> bytes:
     return b'{"sha256":"%s","manifest":%s}\n' % (hashlib.sha256(text).hexdigest().encode(), text)
-
-
-@cache
-def _adapter() -> TypeAdapter[Manifest]:
-    return TypeAdapter(Manifest)

@@ -5,12 +5,15 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from distsess.errors import ExplainedError
+from pydantic import ConfigDict, with_config
+
+from distsess.store.decoding import decoded
 from distsess.store.folder import Folder, StorageError
 
 TRACKING_NOTE = "tracking.json"
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class TrackingNote:
     run_id: str
@@ -27,9 +30,9 @@ class TrackingNote:
 
 
 def read_tracking(folder: Folder, run_id: str) -> TrackingNote | None:
-    with suppress(ValueError, TypeError, StorageError):
-        note = TrackingNote(**json.loads(folder.read(TRACKING_NOTE) or b""))
-        return note if note.run_id == run_id else None
+    with suppress(StorageError):
+        note = decoded(TrackingNote, folder.read(TRACKING_NOTE))
+        return note if note and note.run_id == run_id else None
     return None
 
 
@@ -40,7 +43,7 @@ def write_tracking(folder: Folder, note: TrackingNote) -> None:
 
 def is_copy(folder: Folder, note: TrackingNote) -> bool:
     """Whether the run also still lies where it was last sent from. A moved one does not."""
-    with suppress(ExplainedError):
+    with suppress(RuntimeError, ValueError):  # ours, and those for a place that is no path
         if note.place and note.place != folder.place and (other := folder.sibling(note.place)):
             return read_tracking(other, note.run_id) is not None
     return False

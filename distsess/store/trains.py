@@ -5,15 +5,17 @@ Both bear its attempt's number, so one that was fenced cannot write over its suc
 
 import re
 from contextlib import suppress
-from functools import cache
+from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import ValidationError
 
 from distsess.control.account import Account
+from distsess.store.decoding import adapter_of
 from distsess.store.folder import Folder
 
 TRAINS = "trains"
 KEPT_LOGS, _KEPT_ACCOUNTS = 20, 2
+_MOST_SECONDS = 1e10  # three centuries, so that any sum of a few is still a date
 _NAME = re.compile(rf"{TRAINS}/(\d+)\.(json|log)(\..*)?")
 
 
@@ -26,16 +28,15 @@ def log_name(attempt: int) -> str:
 
 
 def encode_account(account: Account) -> bytes:
-    return _adapter().dump_json(account)
+    return adapter_of(Account).dump_json(account)
 
 
 def read_account(folder: Folder, run_id: str) -> Account | None:
     """The newest that is intact."""
     for name in reversed(_of_kind(folder.names(TRAINS), "json")):
-        with suppress(ValueError, KeyError):
-            account = _adapter().validate_json(folder.read(name) or b"")
-            account.time()
-            if account.run_id == run_id:
+        with suppress(ValidationError):
+            account: Account = adapter_of(Account).validate_json(folder.read(name) or b"")
+            if account.run_id == run_id and _could_be_true(account):
                 return account
     return None
 
@@ -61,6 +62,20 @@ def _of_kind(names: list[str], kind: str) -> list[str]:
     return [found[number] for number in sorted(found)]
 
 
-@cache
-def _adapter() -> TypeAdapter[Account]:
-    return TypeAdapter(Account)
+def _could_be_true(account: Account) -> bool:
+    """It has no checksum, and a changed digit or letter must not keep the run from resuming."""
+    return (
+        account.seconds.keys() == Account("", "", 0.0).seconds.keys()
+        and min(*account.seconds.values(), account.unpaid, account.unproven) >= 0
+        and max(account.unpaid, account.unproven) <= len(account.incidents)
+        and account.settled <= account.wall
+        and _is_in_range(adapter_of(Account).dump_python(account))
+    )
+
+
+def _is_in_range(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_in_range, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, float):
+        return abs(value) < _MOST_SECONDS
+    return not isinstance(value, int) or abs(value) < 2**63
