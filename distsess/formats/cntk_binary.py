@@ -85,7 +85,8 @@ def read_cntk_binary(source: Source) -> Iterator[Chunk]:
             for name, width in features.items()
         }
         for name, width in labels.items():
-            streams[name] = file.array(file.real, size * width, "labels").reshape(size, width)
+            dense = file.array(file.real, size * width, "labels").reshape(size, width)
+            streams[name] = np.where(np.isnan(dense), np.nan, dense)  # some NaNs would signal
         parsers = {name: partial(Column, values) for name, values in streams.items()}
         yield Chunk(source.path, "row", done + 1 + np.arange(size), parsers)
         done += size

@@ -1,3 +1,4 @@
+import math
 import struct
 from itertools import product
 
@@ -25,6 +26,13 @@ def test_the_worked_examples(tmp_path):
     assert struct.unpack_from("<2q", FILES["dssm"], 20) == (0, 20)
     wider = read(tmp_path, FILES["dssm"], format="dssm", dimensions={"features": 5})
     assert wider == {"features": [[*row, 0] for row in X]}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_is_missing_like_any_other(tmp_path):
+    content = FILES["cntk_binary"][:-4] + struct.pack("<I", 0x7F800001)
+    (first,), (second,) = read(tmp_path, content, numeric=["y"])["y"]
+    assert first == 1 and math.isnan(second)
 
 
 def test_the_minibatch_must_be_the_first_blocks(tmp_path):
