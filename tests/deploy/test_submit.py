@@ -23,8 +23,9 @@ from distsess.store.record import read_run
 from tests.deploy.jobs import config, job, operators_script, submitter_script
 from tests.deploy.project import Project
 from tests.deploy.wheels import write_wheel
-from tests.support.outside import free_port
+from tests.support.outside import ROOT, free_port
 from tests.support.ray_cluster import WORKER_SETTINGS, Cluster, send_signal
+from tests.test_docs import EXAMPLE, blocks
 
 RESET_EVERYTHING = """
 table inet cut {
@@ -130,6 +131,24 @@ def test_the_remedies_for_a_url_a_killed_job_and_a_lost_connection(cluster, proj
     assert advice, log
     assert "Finished" in laptop.run(*shlex.split(advice[1])).stdout
     assert read_run(str(project.run_dir)).result.weights_sha256 == project.unbroken_sha256()
+
+
+@pytest.mark.cluster
+def test_the_tutorials_job_ends_with_the_weights_of_its_notebook(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = ROOT / "docs/tutorial.md", {}
+    for file, _, block in EXAMPLE.findall(page.read_text()):
+        if file:
+            (tmp_path / file).write_text(block)
+    line = blocks(page, "sh")[-1].replace("http://HEAD:8265", cluster.dashboard)
+    words = shlex.split(line.replace("/shared", str(cluster.root)))
+    done = cluster.laptop.run(*words, "tracking.enabled=false", cwd=tmp_path)
+    assert done.returncode == 0 and "parameters on 2 workers" in done.stderr, done.stderr
+
+    _, task, train, *_ = blocks(page, "python")
+    exec(task + train.replace("**recipe", "**recipe, tracking={'enabled': False}"), names)
+    submitted = read_run(str(cluster.root / "runs/digits")).result
+    assert submitted.weights_sha256 == names["calm"].weights_sha256
 
 
 NOTES_WHAT_IT_HAS = """
