@@ -94,7 +94,7 @@ class Mirror:
 
     def await_import(self) -> None:
         """Of the tracker's library, which on a busy machine can take longer than any answer."""
-        if self._thread.ident:
+        if self._thread.is_alive():
             self._imported.wait(LONGEST_IMPORT)
 
     def close(
