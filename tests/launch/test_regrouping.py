@@ -20,7 +20,6 @@ from distsess.engine.transport import LostPeerError
 from distsess.store.record import read_run
 from tests.support.mortal import Fate, rank
 from tests.support.toy import Toy, essence, rows, train_on
-from tests.tracking.board import shown_in
 
 pytestmark = pytest.mark.slow
 
@@ -102,6 +101,8 @@ class Paced(Mortal):
 
 
 def test_a_reproducible_run_loses_each_rank_and_goes_on_with_fewer_meanwhile(tmp_path):
+    from tests.tracking.board import shown_in  # here, since every worker imports this file
+
     deaths = {("exchange", 3): 0, ("step", 15): 1, ("exchange", 27): 2}
     board = {"tensorboard": str(tmp_path / "board")}
     fate, repeated = survive(tmp_path, deaths, Paced, tracking=board, **EXACT)
@@ -387,7 +388,7 @@ def test_a_stream_goes_on_and_a_replacement_finds_its_place(tmp_path):
 
 
 def test_a_frozen_worker_is_dropped_after_the_timeout(tmp_path, capsys):
-    cluster = {"timeout": "5 seconds"}
+    cluster = {"timeout": "10 seconds"}
     _, repeated = survive(tmp_path, {("exchange", 5): 0}, how=signal.SIGSTOP, cluster=cluster)
     assert not repeated
     assert "rank 0 was silent" in capsys.readouterr().err

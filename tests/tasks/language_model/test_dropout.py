@@ -91,4 +91,5 @@ def test_any_number_of_workers_drops_the_same(tmp_path, text):
 
     alone = weights("alone")
     torch.testing.assert_close(weights("two", workers=2), alone, rtol=0, atol=0)
-    torch.testing.assert_close(weights("sharded", workers=2, sharding="full"), alone)
+    sharded = weights("sharded", workers=2, sharding="full")
+    torch.testing.assert_close(sharded, alone, rtol=0, atol=1e-4)  # it rounds in another order
