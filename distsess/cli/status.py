@@ -37,7 +37,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
 def _lines(record: "RunRecord") -> list[str]:
     from distsess.control.events import Amended, RolledBack, Skipped, Validated
     from distsess.store.trains import newest_log
-    from distsess.tracking.console_lines import conclusion, describe
+    from distsess.tracking.console_lines import conclusion, counted, describe
     from distsess.tracking.destinations import tensorboard_folder
 
     result, at, validation = (
@@ -54,9 +54,9 @@ def _lines(record: "RunRecord") -> list[str]:
     lines = [f"({len(decisions) - _LATEST} earlier decisions)"] * (len(decisions) > _LATEST)
     lines += [str(describe(event)) for event in decisions[-_LATEST:]]
     if result.validations:
-        patience = validation["patience"]
+        patience, readings = validation["patience"], counted(validation["readings"], "reading")
         lines.append(
-            f"A value is the {validation['statistic']} of up to {validation['readings']} readings "
+            f"A value is the {validation['statistic']} of up to {readings} "
             f"and must beat the candidate by {validation['min_improvement']:.2%}; "
             + ("no miss rolls back." if patience is None else f"miss {patience + 1} rolls back.")
         )
