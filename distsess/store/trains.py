@@ -4,13 +4,10 @@ Both bear its attempt's number, so one that was fenced cannot write over its suc
 """
 
 import re
-from contextlib import suppress
 from typing import Any
 
-from pydantic import ValidationError
-
 from distsess.control.account import Account
-from distsess.store.decoding import adapter_of
+from distsess.store.decoding import adapter_of, decoded
 from distsess.store.folder import Folder
 
 TRAINS = "trains"
@@ -34,10 +31,9 @@ def encode_account(account: Account) -> bytes:
 def read_account(folder: Folder, run_id: str) -> Account | None:
     """The newest that is intact."""
     for name in reversed(_of_kind(folder.names(TRAINS), "json")):
-        with suppress(ValidationError):
-            account: Account = adapter_of(Account).validate_json(folder.read(name) or b"")
-            if account.run_id == run_id and _could_be_true(account):
-                return account
+        account = decoded(Account, folder.read(name))
+        if account and account.run_id == run_id and _could_be_true(account):
+            return account
     return None
 
 
