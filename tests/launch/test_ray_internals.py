@@ -186,6 +186,29 @@ def test_a_hook_that_ray_no_longer_has_is_an_error():
         internals._overriding(renamed)
 
 
+def test_a_range_does_not_grow_into_the_room_of_a_node_that_may_be_dead(monkeypatch):
+    room = {name: {"CPU": 1} for name in ("silent", "survivor", "newcomer")}
+    config = ray.train.ScalingConfig(num_workers=(1, 3), elastic_resize_monitor_interval_s=0)
+    policy, clock = internals._OnlyGrowing(config), types.SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(policy, "_maybe_send_resource_request", lambda: None)
+    monkeypatch.setattr(policy, "_get_reserved_resources", lambda: room)
+    monkeypatch.setattr(internals, "time", clock)
+
+    def size_at(seconds, kind):
+        clock.monotonic = lambda: seconds
+        statuses = {0: internals.WorkerStatus(running=True), 1: kind(running=False)}
+        decision = policy.make_decision_for_running_worker_group(
+            types.SimpleNamespace(start_time=0, num_workers=2),
+            types.SimpleNamespace(worker_statuses=statuses),
+        )
+        return getattr(decision, "num_workers", None)
+
+    assert size_at(0, internals._OnSilentNode) is None
+    assert size_at(50, internals._OnSilentNode) is None
+    assert size_at(51, internals.WorkerStatus) is None
+    assert size_at(60, internals.WorkerStatus) == 3
+
+
 def fail(*_):
     raise TypeError("it has changed")
 
@@ -195,9 +218,9 @@ def test_a_private_call_that_fails_gets_one_warning_and_ends_nothing(monkeypatch
     nodes, notices = set(), []
     calls = types.SimpleNamespace(refresh_list_of_nodes=object, draining_nodes=set, get=len)
     calls.wait = lambda refreshes, timeout: (refreshes, [])
+    calls.live_nodes = lambda: set(nodes)
     setattr(calls, failing, fail)
     monkeypatch.setattr(cluster, "NODE_CHECK_SECONDS", 0)
-    monkeypatch.setattr(cluster, "_live_nodes", lambda: set(nodes))
     monkeypatch.setattr(cluster, "ray", calls)
     monkeypatch.setattr(cluster, "internals", calls)
     watch = cluster.NodeWatch(notices.append, elastic=True)

@@ -103,7 +103,7 @@ class NodeWatch:
 
     def __init__(self, send: Callable[[Notice], None], elastic: bool) -> None:
         self._send, self._elastic = send, elastic
-        self._nodes, self._looked = _live_nodes(), time.monotonic()
+        self._nodes, self._looked = internals.live_nodes(), time.monotonic()
         self._draining: set[str] = set()
         self._refreshes: list[Any] = []
         self._warned: set[str] = set()
@@ -121,7 +121,7 @@ class NodeWatch:
         return self._draining - known
 
     def _refresh(self, has_workers: bool) -> None:
-        if self._nodes != (nodes := _live_nodes()):
+        if self._nodes != (nodes := internals.live_nodes()):
             self._nodes = nodes
             try:
                 self._refreshes.append(internals.refresh_list_of_nodes())
@@ -141,7 +141,3 @@ class NodeWatch:
             if text not in self._warned:
                 self._warned.add(text)
                 self._send(Notice(logging.WARNING, f"{text}: {one_line(error)}"))
-
-
-def _live_nodes() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}

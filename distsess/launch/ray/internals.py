@@ -42,11 +42,18 @@ from distsess.launch.ray.relay import Recruit
 
 _SECONDS_TO_FIND_ROOM = 3.0
 """After this a range goes on without the place, until it has room again."""
+_SECONDS_TO_FORGET_A_NODE = 3.0
+"""From Ray's finding it dead until Ray Train no longer counts on its room."""
 _SECONDS_TO_REPLACE = 60.0
 _POLL_SECONDS, _IDLE_SECONDS = 0.5, 0.1
 _KEEPER = "AutoscalingCoordinator"
 _PRIVATE_HOOKS = {"_initialize_and_run_controller", "_maybe_send_resource_request"}
 _Class = TypeVar("_Class", bound=type)
+
+
+def live_nodes() -> set[str]:
+    """A dead one is among them until it has failed enough health checks: a minute, by default."""
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
 def draining_nodes() -> set[str]:
@@ -123,9 +130,15 @@ class _WithoutAutoscaler(FixedScalingPolicy):
         pass
 
 
+class _OnSilentNode(WorkerStatus):
+    """A dead worker's node does not answer, but Ray still counts its room."""
+
+
 @_overriding
 class _OnlyGrowing(ElasticScalingPolicy):
     """Survivors go on in place, so a restart is worth its time only for more workers."""
+
+    _last_doubt = -math.inf
 
     def make_decision_for_running_worker_group(
         self, worker_group_state: Any, worker_group_status: Any
@@ -133,7 +146,12 @@ class _OnlyGrowing(ElasticScalingPolicy):
         decision = super().make_decision_for_running_worker_group(
             worker_group_state, worker_group_status
         )
-        running = sum(status.running for status in worker_group_status.worker_statuses.values())
+        statuses = worker_group_status.worker_statuses.values()
+        if any(isinstance(status, _OnSilentNode) for status in statuses):
+            self._last_doubt = time.monotonic()
+        if time.monotonic() - self._last_doubt < _SECONDS_TO_FORGET_A_NODE:
+            return NoopDecision()  # or the node that takes its place would look like one more
+        running = sum(status.running for status in statuses)
         grows = isinstance(decision, ResizeDecision) and decision.num_workers > running
         return decision if grows else NoopDecision()
 
@@ -212,7 +230,9 @@ class Steering(WorkerGroupCallback, ReplicaGroupCallback, ControllerCallback):
         may_replace = room >= (self._fewest or 0) and not self._group._world_rank_to_ongoing_poll
         self._replacing = min(ready) if ready and may_replace else None
         for slot in self._probes.keys() - {self._replacing}:
-            statuses[slot] = WorkerStatus(running=slot not in vacant)
+            node = self._group.get_workers()[slot].metadata.node_id
+            kind = _OnSilentNode if slot not in ready and node in live_nodes() else WorkerStatus
+            statuses[slot] = kind(running=slot not in vacant)
 
     def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
         if self._replacing is not None:
