@@ -16,7 +16,12 @@ from distsess.cli.train import stop, train
 from distsess.cli.verify import verify
 from distsess.errors import InputError, RunError, users_traceback
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # with it, a flag is shown as if it took a value
+)
 for _command in (
     *(demo, train, status, stop),
     *(evaluate, predict, sample, export, report),

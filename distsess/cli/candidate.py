@@ -56,7 +56,7 @@ def sample(
         str | None, typer.Option(help="A user's message for a chat model to answer.")
     ] = None,
 ) -> None:
-    """Write text, or answer a prompt, with a run's best language model."""
+    """Write text, or answer a prompt, with a run's best model."""
     if prefix and prompt is not None:
         raise InputError("give --prefix or --prompt, not both")
     if not math.isfinite(temperature):
@@ -129,7 +129,7 @@ def predict(
     ] = None,
     task: OwnTask = None,
 ) -> None:
-    """Write the best model's outputs for each sample of a file, in order."""
+    """Write the best model's outputs for a file, in its order."""
     from distsess.candidate import open_candidate
     from distsess.config.sections import parse_section
     from distsess.formats.cntk_writer import Layout, write_cntk

@@ -69,7 +69,7 @@ Try next:
 def demo(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write.")] = Path("demo"),
 ) -> None:
-    """Train a small language model on two workers, from a configuration that you can edit."""
+    """Train a small language model on two workers. Its configuration is yours to edit."""
     from distsess.config.keys import Config
 
     contents = _files(folder)

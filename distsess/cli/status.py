@@ -22,7 +22,7 @@ _REASONS = {
 
 
 def status(run: Run, as_json: AsJson = False) -> None:
-    """Show where a run stood when it last saved, and why it decided what it did."""
+    """Show where a run stood when it last saved. It says why it decided what it did."""
     from distsess.store.record import read_run
 
     record = read_run(run)
@@ -97,7 +97,7 @@ def report(
         typer.Option(metavar="FILE", help="A .png or .svg file. The default is NAME.png here."),
     ] = None,
 ) -> None:
-    """Draw a picture of a run: its validation, roll-backs, loss, rate and speed."""
+    """Draw a run's validation, roll-backs, loss, rate and speed."""
     if output and output.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"--output: expected a name that ends in .png or .svg (got {output})")
 
