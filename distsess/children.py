@@ -263,6 +263,9 @@ def _live_forked(main: Callable[[Parent], None], link: Connection, scratch: Path
         for stream in (1, 2):
             os.dup2(nowhere.fileno(), stream)
         logging.disable()
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # OpenMP would wait for threads that the fork left behind
+            torch.cuda.is_available = lambda: False  # it would say yes, yet a fork cannot use CUDA
         main(Parent(link, scratch))
     finally:
         os._exit(0)  # the parent's `finally` blocks and exit handlers are not ours to run

@@ -126,8 +126,7 @@ def _in_child(
 
 
 def _keep_torch_simple() -> None:
-    """Neither a pool of threads nor CUDA survives a fork, and compiling is slow."""
-    torch.set_num_threads(1)
+    """CUDA does not survive a fork, and compiling is slow."""
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled yet, and importing is slow
         torch.compiler.set_stance("force_eager")

@@ -106,8 +106,6 @@ def measure_sizes(plan: Plan, task: Task) -> Sizes | str:
     """
 
     def main(parent: Parent) -> None:
-        torch.set_num_threads(1)  # OpenMP would wait for threads that the fork left behind
-        torch.cuda.is_available = lambda: False  # it would say yes, yet a fork cannot use CUDA
         try:
             if sys.platform == "linux":
                 isolate(parent.fileno())

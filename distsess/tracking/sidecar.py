@@ -90,9 +90,6 @@ class Attachment:
 
 
 def _attach(write: Callable[[Path], None], folder: Path, parent: Parent) -> None:
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # OpenMP would wait for threads that the fork left behind
-        torch.cuda.is_available = lambda: False  # it would say yes, yet a fork cannot use CUDA
     tempfile.tempdir = str(folder.parent)  # so that a kill leaves no download behind
     try:
         folder.mkdir()
