@@ -1,5 +1,6 @@
 """The base of every configuration section, and its errors in the user's own keys."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -23,6 +24,8 @@ Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_a_flag)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
+STORED_IF_SET = Field(exclude_if=operator.not_)
+"""For a key that a release lacked, so that the runs which it began keep their recipes."""
 
 Unused = Iterator[tuple[tuple[str, ...], str]]
 """Groups of keys, each with the reason why nothing reads them."""

@@ -1,10 +1,10 @@
 """The arguments of the `language_model` task."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field, model_validator
 
-from distsess.config.sections import Count, Fraction, Positive, Section, Unused
+from distsess.config.sections import STORED_IF_SET, Count, Fraction, Positive, Section, Unused
 from distsess.formats.vocabulary import Format
 from distsess.tasks.language_model.text_task import File, TextOptions
 from distsess.tasks.limits import MAX_LAYERS, Width
@@ -42,9 +42,9 @@ class ModelOptions(Section):
     """How many layers."""
     dropout: Annotated[Fraction, Field(lt=1)] = 0.0
     """Applied to the embedding and to each layer's output."""
-    word_dropout: Annotated[Fraction, Field(lt=1)] = 0.0
+    word_dropout: Annotated[Fraction, Field(lt=1), STORED_IF_SET] = 0.0
     """The share of the vocabulary whose embeddings each micro-batch reads as zeros."""
-    recurrent_dropout: Annotated[Fraction, Field(lt=1)] = 0.0
+    recurrent_dropout: Annotated[Fraction, Field(lt=1), STORED_IF_SET] = 0.0
     """The share of an LSTM's or GRU's hidden-to-hidden weights that each micro-batch leaves out."""
     tie_weights: bool = False
     """Use the embedding as the output layer, after a projection if `hidden` is another size."""
@@ -69,12 +69,6 @@ class ModelOptions(Section):
         if self.hidden < 4 ** len(cutoffs):
             raise ValueError("each adaptive cluster is 4 times narrower: raise hidden or use fewer")
         return self
-
-    @model_serializer(mode="wrap")
-    def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Stored recipes lack these keys where they are zero."""
-        optional = ("word_dropout", "recurrent_dropout")
-        return {key: value for key, value in dump(self).items() if value or key not in optional}
 
     def without_effect(self) -> Unused:
         if self.type != "transformer":

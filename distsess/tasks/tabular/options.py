@@ -3,15 +3,9 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, model_validator
 
-from distsess.config.sections import Count, Section, Unused
+from distsess.config.sections import STORED_IF_SET, Count, Section, Unused
 from distsess.formats.source import MAX_NAME, Name, Reader, Source
 from distsess.formats.survey import ColumnType
 from distsess.tasks.tabular.layers import Activation, Layer, LayersOrSizes
@@ -60,7 +54,7 @@ class Options(Section):
     """The hidden layers, or all sizes as in `2:50*2:2`. Null picks a general-purpose network."""
     activation: Activation = "relu"
     """Of dense layers that name none."""
-    ensemble: Annotated[Count, Field(ge=2, le=256)] | None = None
+    ensemble: Annotated[Annotated[Count, Field(ge=2, le=256)] | None, STORED_IF_SET] = None
     """Average this many members that share the hidden layers. Half also read numbers in bins."""
     factory: Annotated[str, Field(max_length=MAX_NAME)] | None = None
     """`module:function` that takes the widths of the inputs and targets, and returns a network."""
@@ -78,11 +72,6 @@ class Options(Section):
         if self.splits.keys() & {"train", "validation", "test"}:
             raise ValueError("train, validation and test stand beside `splits`, not under it")
         return self
-
-    @model_serializer(mode="wrap")
-    def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A run that was begun before there was an `ensemble` must keep its recipe."""
-        return {key: v for key, v in dump(self).items() if key != "ensemble" or self.ensemble}
 
     def without_effect(self) -> Unused:
         if self.validation and self.holdout:
