@@ -20,7 +20,8 @@ INTRODUCTION = f"""# Configuration
 
 A configuration is a YAML file, or `ds.Config(...)` with the same keys. On the command line,
 `KEY=VALUE` overrides one: `KEY` is dotted and `VALUE` is YAML. `distsess train CONFIG --dry-run`
-prints every key as resolved, since a built-in task brings defaults of its own.
+prints every key as resolved, since a built-in task brings defaults of its own. Another
+`optimizer.name` than the task's drops those under `optimizer`, its rate and clipping too.
 
 - Durations read `500 updates`, `20000 samples`, `2 epochs` or `10 minutes`. Wall time is refused
   where it would change the result.

@@ -101,7 +101,8 @@ class BatchConfig(Section):
     epoch_size: Fixed[Count | None] = None
     """How many samples each entry lasts when `size` is a list."""
     micro_size: FreeUnlessReproducible[Count | None] = None
-    """Samples in one forward pass. Null gives each worker one micro-batch."""
+    """Samples in one forward pass. Null is a quarter of the batch with `reproducible`,
+    and otherwise a worker's share at the most workers."""
     shuffle: Fixed[bool] = True
     """Visit the samples in a new seeded order each epoch."""
     drop_last: Fixed[bool] = False
@@ -290,7 +291,7 @@ class CheckpointConfig(Section):
     every: Free[Period | None] = Duration(600, "seconds")
     """How often to commit, beside each verdict and the end."""
     keep: Free[Count | Literal["all"]] = 2
-    """How many distinct `current` snapshots to keep. The candidate is always kept."""
+    """How many recent states to keep, or `all`. The candidate is always kept."""
     restore: Free[bool] = True
     """False sets an old run aside at each start, as `--fresh` does."""
 
