@@ -249,6 +249,7 @@ def _live_preloaded(
     main: Callable[[Parent], None], link: Connection, environment: dict[str, str]
 ) -> None:
     os.setsid()
+    gc.freeze()  # collecting would copy the server's pages
     os.environ.update(environment)  # the server has what there was when it started
     main(Parent(link, None))
 

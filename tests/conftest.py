@@ -1,6 +1,8 @@
 import gc
 import os
 import signal
+from contextlib import chdir
+from multiprocessing import forkserver
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -66,6 +68,10 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or a full collection, here or in a fork, would go through every library
+
+
 @pytest.fixture(autouse=True)
 def _quick_starts(request, monkeypatch):
     """A rehearsal's fork would double most quick tests. The slow and cluster ones keep it."""
@@ -78,6 +84,14 @@ def _quick_starts(request, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["DISTSESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    """A process has one, so the product's workers come from this too."""
+    forkserver.set_forkserver_preload(["tests.support.preloaded"])
+    with chdir(ROOT):
+        forkserver.ensure_running()
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,7 @@ class Processes:
                     self._start(place)
 
     def _start(self, place: int) -> None:
-        worker = Child.preloaded(_main, "torch._dynamo")
+        worker = Child.preloaded(_main, "torch._dynamo", "h5py")
         self.workers[place : place + 1] = [worker]
         worker.send((*self._orders, place, self._board.roster.is_under_way))
         self._board.connect(place, worker)

@@ -66,7 +66,6 @@ def member(meeting, world_rank, answers):
 
 def test_collectives_stay_within_the_group_and_a_death_has_a_type(tmp_path):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["distsess.launch.processes", "torch._dynamo"])
     ours, theirs = context.Pipe()
     for rank in range(3):
         arguments = (str(tmp_path / "meeting"), rank, theirs)

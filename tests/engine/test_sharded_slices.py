@@ -6,7 +6,7 @@ from torch import nn
 
 import distsess as ds
 from tests.engine import kinds
-from tests.engine.test_any_task import assert_trained_as_by_a_plain_loop, go
+from tests.engine.test_any_task import go
 
 pytestmark = pytest.mark.slow
 
@@ -34,17 +34,35 @@ SLICES = {
 }
 
 
+class Change(ds.Hook):
+    @torch.no_grad()
+    def after_update(self, model, progress):
+        for name, change in SLICES.items():
+            change(model.branches[name].weight)
+
+
+class Branches(nn.Module):
+    """A layer for each kind of slice, so that one run tries them all."""
+
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleDict({name: nn.Linear(4, 8) for name in SLICES})
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(sum(branch(x).tanh() for branch in self.branches.values()) / len(SLICES))
+
+
+class Task(kinds.Base):
+    def net(self):
+        return Branches()
+
+    def hooks(self):
+        return [Change()]
+
+
 @pytest.mark.parametrize("workers", [2, 3], ids=["even", "uneven"])
-@pytest.mark.parametrize("name", SLICES)
-def test_a_hook_changes_a_slice_in_place(tmp_path, name, workers):
-    class Change(ds.Hook):
-        @torch.no_grad()
-        def after_update(self, model, progress):
-            SLICES[name](model[0].weight)
-
-    class Task(kinds.Base):
-        def hooks(self):
-            return [Change()]
-
+def test_a_hook_changes_a_slice_in_place(tmp_path, workers):
     go(tmp_path, Task(), workers, cluster={"sharding": "full"})
-    assert_trained_as_by_a_plain_loop(tmp_path, Task)
+    ours, expected = ds.load(tmp_path, Task()).state_dict(), kinds.plain_loop(Task()).state_dict()
+    torch.testing.assert_close(ours, expected, rtol=0, atol=Task.tolerance)

@@ -33,7 +33,6 @@ KINDS = {
 def on_ranks(size, work, meeting, *arguments):
     """What `work(group, *arguments)` returned on each rank that lived."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["distsess.launch.processes", "torch._dynamo"])
     ours, theirs = context.Pipe()
     for rank in range(size):
         call = (theirs, str(meeting), rank, size, work, *arguments)
