@@ -232,6 +232,22 @@ class Parent:
             os._exit(1)  # an orphan would race with the next start
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """For large libraries, in a process that is ours and not a caller's.
+
+    They leave a million objects and little garbage. The collector would look through them again
+    and again, and once more at exit, which takes as long as the imports do.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # not `disable`, which the watchdog's thread may undo
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def local_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TextIO
 
 import typer
 
+from distsess.children import importing
 from distsess.cli.options import AsJson, OwnTask, Run
 from distsess.cli.output import print_json, results_only
 from distsess.errors import InputError, suggestion
@@ -26,8 +27,9 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Print the metrics of a run's best model."""
-    from distsess.candidate import open_candidate
-    from distsess.tracking.console import Console
+    with importing():
+        from distsess.candidate import open_candidate
+        from distsess.tracking.console import Console
 
     with results_only():
         loaded = open_candidate(run, task)
@@ -62,10 +64,11 @@ def sample(
     if not math.isfinite(temperature):
         raise InputError(f"--temperature: expected a finite number (got {temperature})")
 
-    import torch
+    with importing():
+        import torch
 
-    from distsess.candidate import open_candidate
-    from distsess.tasks.protocols import AnswersPrompts, ContinuesText
+        from distsess.candidate import open_candidate
+        from distsess.tasks.protocols import AnswersPrompts, ContinuesText
 
     loaded = open_candidate(run, task)
     kind = type(loaded.task).__name__
@@ -99,8 +102,9 @@ def export(
     task: OwnTask = None,
 ) -> None:
     """Write a run's best model in a form that other tools load."""
-    from distsess.export.formats import export_run
-    from distsess.files import is_remote
+    with importing():
+        from distsess.export.formats import export_run
+        from distsess.files import is_remote
 
     if is_remote(out):
         raise InputError(f"{out}: export to a local folder, then copy it")
@@ -130,11 +134,12 @@ def predict(
     task: OwnTask = None,
 ) -> None:
     """Write the best model's outputs for a file, in its order."""
-    from distsess.candidate import open_candidate
-    from distsess.config.sections import parse_section
-    from distsess.formats.cntk_writer import Layout, write_cntk
-    from distsess.formats.predictions import write_csv
-    from distsess.tracking.console import Console
+    with importing():
+        from distsess.candidate import open_candidate
+        from distsess.config.sections import parse_section
+        from distsess.formats.cntk_writer import Layout, write_cntk
+        from distsess.formats.predictions import write_csv
+        from distsess.tracking.console import Console
 
     if layout and format == "csv":
         raise InputError("--layout: needs --format real, category or sparse")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from distsess.children import importing
 from distsess.cli.options import AsJson, ConfigFile, Overrides, Run
 from distsess.cli.output import print_json, results_only
 from distsess.errors import ExplainedError
@@ -55,7 +56,7 @@ def train(
             if dry_run:
                 _print_plan(settings, fresh, amend, as_json)
                 return
-            with results_only():
+            with results_only(), importing():
                 from distsess.session import TrainingSession
             session = TrainingSession(settings)
             session._since = since
@@ -118,7 +119,9 @@ def _print_plan(config: "Config", fresh: bool, amend: bool, as_json: bool) -> No
     import yaml
 
     from distsess.launch.environment.place import find_place
-    from distsess.planning.dry_run import try_run
+
+    with importing():
+        from distsess.planning.dry_run import try_run
 
     if (place := find_place(config.cluster)) and place.rank:
         return

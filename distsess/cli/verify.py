@@ -6,6 +6,7 @@ from functools import partial
 
 import typer
 
+from distsess.children import importing
 from distsess.cli.options import AsJson, ConfigFile, Overrides
 from distsess.cli.output import print_json, results_only
 
@@ -18,8 +19,9 @@ _ADVICE = (
 
 def verify(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Prove on your own task that kills and resizes change nothing. Your run is not touched."""
-    from distsess import verify as proof
-    from distsess.config.keys import Config
+    with importing():
+        from distsess import verify as proof
+        from distsess.config.keys import Config
 
     settings = Config.from_yaml(config, overrides or ())
     with results_only():

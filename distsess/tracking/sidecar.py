@@ -1,6 +1,5 @@
 """The mirror's work in child processes, which can be ended at any instant."""
 
-import gc
 import os
 import sys
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from distsess.children import Child, GoneError, Parent
+from distsess.children import Child, GoneError, Parent, importing
 
 
 class CallError(Exception):
@@ -41,14 +40,14 @@ class Sidecar:
 
 
 def serve(parent: Parent) -> None:
-    gc.set_threshold(100_000)  # the default spends a second looking through fresh imports
     kind, served = parent.receive(), None
     while True:
         method, arguments = parent.receive()
         failure = result = None
         try:
             if method == "__init__":
-                served = resolve_name(kind)(*arguments)
+                with importing():
+                    served = resolve_name(kind)(*arguments)
             else:
                 result = getattr(served, method)(*arguments)
         except Exception as error:

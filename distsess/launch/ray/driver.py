@@ -5,7 +5,7 @@ import secrets
 import site
 from pathlib import Path
 
-from distsess.children import Parent
+from distsess.children import Parent, importing
 from distsess.errors import ExplainedError, InputError, RunError
 from distsess.launch.messages import Ended
 from distsess.launch.ray.relay import RayRequest
@@ -46,11 +46,13 @@ def main(parent: Parent) -> None:
     home = os.environ.get("HOME")
     _set_environment(request)
     try:
-        import ray  # only now, since it reads the environment on import
+        with importing():
+            import ray  # only now, since it reads the environment on import
 
         check_version(ray.__version__)
         if request.trains:
-            from distsess.launch.ray.training import train
+            with importing():
+                from distsess.launch.ray.training import train
 
             train(request, home, parent)
         else:

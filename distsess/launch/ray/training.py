@@ -13,7 +13,7 @@ import ray.train
 from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distsess.children import Parent
+from distsess.children import Parent, importing
 from distsess.control.roster import member_name
 from distsess.errors import one_line
 from distsess.launch.messages import Notice
@@ -147,6 +147,7 @@ def _train_worker(arguments: dict[str, Any]) -> None:
     berth: Berth = ray.get(mailbox.berth.remote(member, slot))
     if not berth.is_late:
         mailbox.post.remote(member, [pickle.dumps(Pulse(slot))])
-    from distsess.launch.ray.worker import work  # torch is imported in workers only
+    with importing():  # torch is imported in workers only
+        from distsess.launch.ray.worker import work
 
     work(ray.get(arguments["job"][0]), placement, mailbox, member, slot, berth)
