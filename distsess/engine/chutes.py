@@ -3,6 +3,7 @@
 It has no name in any file system, so a kill leaves nothing, and /dev/shm's size does not matter.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -17,6 +18,7 @@ from torch import Tensor
 MOST_BYTES = 2**27
 """From one rank, over all its chutes. Only what an update sends is ever touched."""
 _CACHE_LINE = 64
+_MFD_CLOEXEC = 1
 
 
 class Chute:
@@ -51,7 +53,7 @@ def open_chutes(me: int, tell_all: Callable[[Any], list[Any]]) -> Chutes:
         offer = None
         with suppress(AttributeError, OSError):  # only Linux has the means
             name = f"distsess-{secrets.token_hex(16)}"
-            files.callback(os.close, file := os.memfd_create(name))
+            files.callback(os.close, file := _memory_file(name))
             os.ftruncate(file, MOST_BYTES)
             offer = machine(), Path(f"/proc/{os.getpid()}/fd/{file}"), name
         offers, pairs = tell_all(offer), {}
@@ -75,6 +77,14 @@ def machine() -> tuple[object, ...]:
     """Another container counts as another machine."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return boot, *(Path("/proc/self/ns", kind).readlink() for kind in ("pid", "net"))
+
+
+def _memory_file(name: str) -> int:
+    """Not `os.memfd_create`, which conda's builds of Python lack."""
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create")
+    return file
 
 
 def _mapped(path: Path, name: str, start: int, size: int) -> Tensor:
