@@ -74,11 +74,20 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _quick_starts(request, monkeypatch):
-    """A rehearsal's fork would double most quick tests. The slow and cluster ones keep it."""
-    if request.path.name != "test_rehearsal.py" and not {"slow", "cluster"} & {*request.keywords}:
-        from distsess.engine.rehearsal import Findings  # after the environment is set
+    """A rehearsal's fork would double a short run.
 
-        monkeypatch.setattr("distsess.worker.assembly.rehearse_task", lambda *_: Findings())
+    Quick tests do without it, and slow ones where the task is the toy, which it has seen often.
+    """
+    if request.path.name == "test_rehearsal.py" or "cluster" in request.keywords:
+        return
+    from distsess.engine.rehearsal import Findings, rehearse_task  # after the environment is set
+    from tests.support.toy import Toy
+
+    def rehearse(plan, task, *more):
+        is_worth_it = "slow" in request.keywords and type(task) is not Toy
+        return rehearse_task(plan, task, *more) if is_worth_it else Findings()
+
+    monkeypatch.setattr("distsess.worker.assembly.rehearse_task", rehearse)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -87,9 +96,11 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _fork_server():
+def _fork_server(request):
     """A process has one, so the product's workers come from this too."""
-    forkserver.set_forkserver_preload(["tests.support.preloaded"])
+    fine_tunes = any("causal_lm" in item.path.parts for item in request.session.items)
+    libraries = ["peft", "transformers.models.llama.modeling_llama"] if fine_tunes else []
+    forkserver.set_forkserver_preload([*libraries, "tests.support.preloaded"])
     with chdir(ROOT):
         forkserver.ensure_running()
 
