@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
-CLUSTER_TESTS := $(BIN)/pytest --quiet -m cluster --durations=15
+CLUSTER_TESTS := $(BIN)/pytest --quiet -m "cluster and not long" --durations=15
 # These have networks of their own, so they can run beside the tests on loopback.
 IN_NAMESPACES := tests/deploy/test_submit.py tests/launch/test_nodes.py tests/launch/environment
 # These hold the product to a number of seconds, so they get a core to themselves.
@@ -24,22 +24,24 @@ ON_EACH_RAY := tests/launch/test_ray_internals.py \
 		a_manifests_job_is_stopped_by_bad_input_since_kuberay_would_retry_a_failed_one \
 		packages_and_variables_reach_the_driver_and_every_worker)
 
-.PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store lint tools \
-	docs gpu-check test-ray fuzz image image-check
+.PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store test-long \
+	lint tools docs gpu-check test-ray fuzz image image-check
 
 demo: .venv/installed
 	$(BIN)/distsess demo
 	@printf '\nTo have the distsess command in this shell, first run: . $(BIN)/activate\n'
 
-test: test-quick test-slow
+test: test-slow
 	@$(MAKE) --no-print-directory --jobs=2 test-namespaces test-loopback
-	@$(MAKE) --no-print-directory --jobs=2 test-timed test-store
+	@$(MAKE) --no-print-directory --jobs=2 test-timed test-store test-quick
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest --quiet -m "not cluster and not slow"
 
+# With IN_MEMORY=/dev/shm, their many commits need not wait for a disk.
 test-slow: .venv/installed-dev
-	$(BIN)/pytest --quiet -m "slow and not cluster" --numprocesses auto --maxprocesses 4
+	PYTEST_DEBUG_TEMPROOT=$(IN_MEMORY) $(BIN)/pytest --quiet -m "slow and not cluster" \
+		--numprocesses auto --maxprocesses 4 --override-ini tmp_path_retention_policy=failed
 
 test-namespaces: .venv/installed-dev
 	$(CLUSTER_TESTS) $(IN_NAMESPACES)
@@ -52,6 +54,9 @@ test-timed: .venv/installed-dev
 
 test-store: .venv/installed-dev
 	$(CLUSTER_TESTS) $(ON_ONE_CORE)
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest --quiet -m long
 
 # As in `make test-ray RAY=2.59.0`.
 test-ray: build/ray-$(RAY)/installed

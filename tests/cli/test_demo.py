@@ -85,6 +85,7 @@ def log_value(event):
 
 
 @pytest.mark.cluster
+@pytest.mark.long
 def test_a_faulty_s3_logging_and_skip_spikes_change_no_bit_of_the_demo(undisturbed, proxy):
     def fault(request):
         way = draw.choice(ways) if draw.random() < 0.2 else None

@@ -107,6 +107,7 @@ def test_one_run_goes_from_torchrun_to_submit_to_a_manifests_entrypoint(cluster,
 
 @pytest.mark.cluster
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_the_remedies_for_a_url_a_killed_job_and_a_lost_connection(cluster, project):
     laptop, here = cluster.machine(), {"cwd": project.folder}
     url = f"cluster.address={cluster.dashboard}"
@@ -173,6 +174,7 @@ class Needy(Paced):
 
 @pytest.mark.cluster
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_packages_and_variables_reach_the_driver_and_every_worker(cluster, project, tmp_path):
     laptop, here = cluster.laptop, {"cwd": project.folder}
     project.hurry()
@@ -213,6 +215,7 @@ def test_a_manifests_job_is_stopped_by_bad_input_since_kuberay_would_retry_a_fai
 
 
 @pytest.mark.cluster
+@pytest.mark.long
 def test_a_run_folder_that_only_the_head_has_is_explained(cluster, project):
     result = cluster.laptop.run(
         *submit(cluster, f"run_dir={cluster.local}/run"), cwd=project.folder
@@ -222,6 +225,7 @@ def test_a_run_folder_that_only_the_head_has_is_explained(cluster, project):
 
 
 @pytest.mark.cluster
+@pytest.mark.long
 def test_data_that_only_the_head_has_is_explained(cluster, project):
     shutil.copy(project.folder / "rows.txt", cluster.head.disk)
     path = cluster.local / "rows.txt"

@@ -134,6 +134,7 @@ def test_shards_outlive_a_worker_and_a_stop_does_not_wait_for_a_replacement(tmp_
     assert essence(resumed) == essence(train_on(2, tmp_path / "unbroken", **sharded))
 
 
+@pytest.mark.long
 def test_a_lost_worker_and_a_stuck_start_each_cost_one_of_the_bounded_restarts(tmp_path):
     config = write_config(
         tmp_path,

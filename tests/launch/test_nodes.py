@@ -203,6 +203,7 @@ class Noting(Paced):
 """
 
 
+@pytest.mark.long
 def test_workers_and_a_replacement_on_a_joined_cluster_see_each_others_gpus(tmp_path):
     with Cluster() as cluster:
         cluster.start_head("--num-cpus=2", "--num-gpus=3", "--include-dashboard=false")

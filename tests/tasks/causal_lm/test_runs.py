@@ -340,6 +340,7 @@ def test_an_adapter_that_cannot_be_made_is_explained(tmp_path, more, problem, me
 
 
 @pytest.mark.cluster
+@pytest.mark.long
 def test_the_shipped_config_is_killed_and_resumed_on_ray(tmp_path):
     """With a tiny model in place of its own."""
     model, run = save_chat_model(tmp_path / "model", max_position_embeddings=512), tmp_path / "run"
