@@ -5,6 +5,7 @@ after a Ctrl-C: the parent decides when it ends. Messages go through a socket pa
 output. The end of that link tells either side that the other is gone, however it died.
 """
 
+import atexit
 import ctypes
 import gc
 import logging
@@ -237,13 +238,14 @@ def importing() -> Iterator[None]:
     """For large libraries, in a process that is ours and not a caller's.
 
     They leave a million objects and little garbage. The collector would look through them again
-    and again, and once more at exit, which takes as long as the imports do.
+    and again, which takes half as long as the imports do.
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(0)  # not `disable`, which the watchdog's thread may undo
     try:
         yield
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or a file that a task left open might never be flushed
     finally:
         gc.set_threshold(*thresholds)
 

@@ -89,3 +89,34 @@ def test_an_attachment_that_crashes_or_hangs_in_native_code_is_only_lost():
         attachment.discard(5)
         assert not attachment.folder.parent.exists()
     assert time.monotonic() - began < 4 and hung.wait()
+
+
+LEAVES_A_FILE_OPEN = """
+from typing import Optional
+
+log = open("log", "w")
+log.write("last words")
+
+class Task:
+    def method(self): ...
+
+Optional[Task]  # which typing keeps, and with it all of this module
+"""
+IMPORTS_IT = """
+import gc
+from distsess.children import importing
+
+before = gc.get_threshold()
+with importing():
+    import json
+assert gc.get_threshold() == before and gc.get_freeze_count()
+import mine
+"""
+
+
+def test_quick_imports_leave_the_collector_and_the_exit_as_they_were(tmp_path):
+    (tmp_path / "mine.py").write_text(LEAVES_A_FILE_OPEN)
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}  # with -S, since CI tunes the collector too
+    command = [sys.executable, "-Sc", IMPORTS_IT]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | paths, check=True)
+    assert (tmp_path / "log").read_text() == "last words"
