@@ -213,6 +213,32 @@ def fail(*_):
     raise TypeError("it has changed")
 
 
+@pytest.mark.parametrize(
+    ("fewest", "seconds", "live_nodes", "is_in_doubt"),
+    [
+        (1, 60, lambda: {"silent"}, True),
+        (1, 60, set, False),
+        (1, 300, lambda: {"silent"}, False),
+        (1, 60, fail, False),
+        (None, 60, lambda: {"silent"}, False),
+    ],
+)
+def test_a_node_is_in_doubt_until_ray_finds_it_dead_or_long_has_not(
+    monkeypatch, fewest, seconds, live_nodes, is_in_doubt
+):
+    stub = types.SimpleNamespace
+    monkeypatch.setattr(internals, "live_nodes", live_nodes)
+    monkeypatch.setattr(internals, "time", stub(monotonic=lambda: seconds))
+    monkeypatch.setattr(internals, "ray", stub(wait=lambda probes, timeout: ([], probes)))
+    steering, workers = internals.Steering(None, fewest), {1: stub(metadata=stub(node_id="silent"))}
+    steering._group = stub(get_workers=lambda: workers, _world_rank_to_ongoing_poll={})
+    steering._probes, steering._expected = {1: ("probe", 0)}, 1
+    statuses = dict.fromkeys((0, 1), internals.WorkerStatus(running=True))
+    steering.after_worker_group_poll_status(stub(worker_statuses=statuses, errors={}))
+    assert not statuses[1].running
+    assert isinstance(statuses[1], internals._OnSilentNode) == is_in_doubt
+
+
 @pytest.mark.parametrize("failing", ["refresh_list_of_nodes", "get", "draining_nodes"])
 def test_a_private_call_that_fails_gets_one_warning_and_ends_nothing(monkeypatch, failing):
     nodes, notices = set(), []

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -42,6 +43,8 @@ from distsess.launch.ray.relay import Recruit
 
 _SECONDS_TO_FIND_ROOM = 3.0
 """After this a range goes on without the place, until it has room again."""
+_SECONDS_TO_DOUBT_A_NODE = 120.0
+"""One that passes its health checks for this long is alive, though it can start no process."""
 _SECONDS_TO_FORGET_A_NODE = 3.0
 """From Ray's finding it dead until Ray Train no longer counts on its room."""
 _SECONDS_TO_REPLACE = 60.0
@@ -230,9 +233,16 @@ class Steering(WorkerGroupCallback, ReplicaGroupCallback, ControllerCallback):
         may_replace = room >= (self._fewest or 0) and not self._group._world_rank_to_ongoing_poll
         self._replacing = min(ready) if ready and may_replace else None
         for slot in self._probes.keys() - {self._replacing}:
-            node = self._group.get_workers()[slot].metadata.node_id
-            kind = _OnSilentNode if slot not in ready and node in live_nodes() else WorkerStatus
+            in_doubt = self._fewest and slot not in ready and self._may_yet_be_found_dead(slot)
+            kind = _OnSilentNode if in_doubt else WorkerStatus
             statuses[slot] = kind(running=slot not in vacant)
+
+    def _may_yet_be_found_dead(self, slot: int) -> bool:
+        """Its node. An error here would end Ray's controller, and a restart costs less."""
+        if time.monotonic() - self._probes[slot][1] < _SECONDS_TO_DOUBT_A_NODE:
+            with suppress(Exception):
+                return self._group.get_workers()[slot].metadata.node_id in live_nodes()
+        return False
 
     def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
         if self._replacing is not None:
