@@ -20,6 +20,7 @@ from distsess.engine.transport import LostPeerError
 from distsess.store.record import read_run
 from tests.support.mortal import Fate, rank
 from tests.support.toy import Toy, essence, rows, train_on
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -94,9 +95,17 @@ def pids(fate):
 
 
 class Paced(Mortal):
+    """A replacement comes after the survivors have gone on without it, and before the end."""
+
+    def dataset(self, split):
+        if self.fate and (dead := self.fate.met):
+            wait_until((self.fate.folder / f"went on after {dead}").exists, "the survivors")
+        return super().dataset(split)
+
     def measure(self, model, batch):
         if self.fate and model.training and dist.get_world_size() < 3:
-            time.sleep(0.5)  # so that a replacement is in time
+            (self.fate.folder / f"went on after {self.fate.met}").touch()
+            time.sleep(0.5)
         return super().measure(model, batch)
 
 

@@ -46,8 +46,12 @@ class Fate:
         return [tuple(map(int, line.split())) for line in lines]
 
     @property
+    def met(self):
+        return sum((self.folder / f"{place}-{update}").exists() for place, update in self.deaths)
+
+    @property
     def all_met(self):
-        return all((self.folder / f"{place}-{update}").exists() for place, update in self.deaths)
+        return self.met == len(self.deaths)
 
     def _take_hold(self):
         post, step, capture = Scoreboard.post, Strategy.step, Vault.capture
