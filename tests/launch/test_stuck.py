@@ -1,5 +1,6 @@
 """Workers that make no progress: what the timeout and a request to stop do about them."""
 
+import _thread
 import gc
 import multiprocessing
 import os
@@ -12,7 +13,8 @@ import pytest
 import torch
 
 import distsess as ds
-from distsess.launch import interrupts, watchdog
+from distsess.config.keys import ClusterConfig
+from distsess.launch import backstop, interrupts, watchdog
 from distsess.launch.interrupts import Interrupts, patience
 from distsess.launch.watchdog import Pacer, Pulse, Pulses
 from distsess.store import pieces, writer
@@ -29,6 +31,12 @@ pytestmark = pytest.mark.cluster
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _time_to_unwind(monkeypatch):
+    """The backstop would end pytest itself, so a stalled machine must not set it off."""
+    monkeypatch.setattr(backstop, "UNWINDING_SECONDS", 60)
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +201,26 @@ def test_only_a_later_sigterm_counts_as_a_second(tmp_path, monkeypatch):
     once_hanging(tmp_path, insist)
     assert train(tmp_path / "run", Hanging()).reason == "stopped"
     assert len(sent) == 3 and time.monotonic() - sent[-1] < interrupts.GRACE_SECONDS / 2
+
+
+def test_giving_up_wakes_a_thread_that_was_just_going_to_sleep(monkeypatch):
+    def kill(thread, number, really=signal.pthread_kill):
+        sent.append(time.monotonic())
+        if len(sent) == 1:
+            _thread.interrupt_main(number)  # pending, as one that came just too early would be
+        else:
+            really(thread, number)
+
+    sent, run = [], Interrupts()
+    monkeypatch.setattr(signal, "pthread_kill", kill)
+    cluster = ClusterConfig(timeout="0.3 seconds")
+    with run.from_signals():
+        with run.watching(lambda: Pulse(idle=1), cluster):
+            run.ask("distsess stop")
+            time.sleep(20)
+        woken = time.monotonic()
+        time.sleep(1)
+    assert sent[0] + 0.4 < sent[1] <= sent[-1] < woken < sent[0] + 10
 
 
 def test_sigterm_waits_for_a_slow_save_and_for_a_step_like_earlier_ones(tmp_path, monkeypatch):
