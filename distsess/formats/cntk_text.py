@@ -30,6 +30,7 @@ from distsess.formats.source import Source
 _NUMBER = r"[-+]?[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?"
 _SEQUENCE_ID = re.compile(r"[0-9]{1,20}")
 _FIELD_COST = 400  # the bytes that hold one stream of one line, beside its text
+_PADDED_COST = 40  # the bytes for one dense value, with the copies that standardising it makes
 
 Line = tuple[int, dict[str, str]]
 """A line's number, and the text of each stream on it."""
@@ -153,7 +154,8 @@ def _dense(source: Source, name: str, texts: list[str], width: int, fault: Fault
     if not declared and (step := first(counts < width)) is not None:
         padded = fault(step, f"{counts[step]} of {width} values; the rest are zeros")
         warn_once(source.path, name, padded)
-    check_room(9 * len(texts) * width, f"{source.path}: {name}: padding to {width:,} values")
+    size = _PADDED_COST * len(texts) * width
+    check_room(size, f"{source.path}: {name}: padding to {width:,} values")
     values = np.zeros((len(texts), width))
     values[np.arange(width) < counts[:, None]] = given
     return values

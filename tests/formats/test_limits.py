@@ -148,7 +148,7 @@ def test_what_expands_beyond_memory_is_refused(tmp_path, monkeypatch):
         "t.parquet": "a row, once expanded, needs 20 MB of memory, and 10 MB is free",
         "chunk.h5": "a chunk, once expanded, needs 33 MB",
         "hollow.h5": "nearly all of its 4,000,000 MB were never written",
-        "t.ctf": "padding to 1,000,000 values needs 90 MB",
+        "t.ctf": "padding to 1,000,000 values needs 400 MB",
     }.items():
         with pytest.raises(InputError, match=message):
             read_all(tmp_path / name, dimensions={"a": 10**6})

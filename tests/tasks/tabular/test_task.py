@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from distsess.errors import InputError
-from distsess.formats import csv_reader, survey
+from distsess.formats import cntk_text, csv_reader, survey
 from distsess.tasks.tabular import Tabular, schema
 from tests.support import tables
 from tests.support.tables import cntk_binary, saved
@@ -248,3 +248,21 @@ def test_more_rows_take_no_more_memory(tmp_path, monkeypatch):
 def test_a_fault_is_explained(tmp_path, text, arguments, message):
     with pytest.raises(InputError, match=message):
         measured(prepared(tmp_path, text, **arguments))
+
+
+def test_a_padded_sequence_takes_no_more_memory_than_was_checked_for(tmp_path, monkeypatch):
+    def read(steps):
+        text = "".join(f"{y} |a 0.5 |y {y}\n" + f"{y} |a 2\n" * (steps - 1) for y in (0, 1))
+        task = prepared(tmp_path, text, ".ctf", target="y", reader={"dimensions": {"a": 8000}})
+        assert len(task.dataset("train")) == 2
+
+    checked = []
+    monkeypatch.setattr(cntk_text, "check_room", lambda size, _: checked.append(size))
+    read(2)  # or imports would be counted
+    tracemalloc.start()
+    try:
+        read(250)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert max(checked) / 2 < peak <= max(checked)
