@@ -19,7 +19,8 @@ class Sum:
     @property
     def mean(self) -> float:
         """`total / count`, or NaN if the count is zero."""
-        return float(self.total) / float(self.count) if self.count else math.nan
+        total = self.total.item() if hasattr(self.total, "item") else self.total  # float() may warn
+        return float(total) / float(self.count) if self.count else math.nan
 
 
 Sums = dict[str, Sum]

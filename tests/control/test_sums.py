@@ -1,5 +1,7 @@
 from fractions import Fraction
 
+import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -11,3 +13,8 @@ from distsess.control.sums import Sum, added
 def test_sums_are_rounded_once_so_their_order_cannot_matter(totals):
     exact = float(sum(map(Fraction, totals)))
     assert added({"loss": Sum(total, 1)} for total in totals) == {"loss": Sum(exact, len(totals))}
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_mean_of_a_loss_with_a_gradient_is_a_plain_number():
+    assert Sum(torch.tensor(3.0, requires_grad=True), torch.tensor(2)).mean == 1.5
