@@ -1,5 +1,8 @@
 import csv
+import errno
+import io
 import json
+import os
 import random
 import shutil
 import sys
@@ -311,6 +314,21 @@ def test_the_tail_of_a_reentered_epoch_is_not_summed_up(tmp_path, capsys):
     before, _, after = capsys.readouterr().err.partition("rolled back")
     assert f"Epoch {first.to_epoch} done" in before
     assert f"Epoch {first.to_epoch} done" not in after
+
+
+def test_a_container_that_forbids_the_kernels_folders_gives_the_same_run(tmp_path, monkeypatch):
+    def forbidding(call):
+        def guarded(path, *arguments, **options):
+            if str(path).startswith(("/sys/", "/proc/sys/")):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+            return call(path, *arguments, **options)
+
+        return guarded
+
+    expected = essence(train(tmp_path / "free", stop={"max_updates": 2}))
+    monkeypatch.setattr(os, "stat", forbidding(os.stat))
+    monkeypatch.setattr(io, "open", forbidding(io.open))
+    assert essence(train(tmp_path / "run", stop={"max_updates": 2})) == expected
 
 
 def test_the_callers_random_numbers_are_left_alone(tmp_path):

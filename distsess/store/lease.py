@@ -355,8 +355,7 @@ def _birth_of(pid: int) -> str | None:
 
 def _this_machine() -> str:
     """Equal only where process ids mean the same: containers may share a host name."""
-    namespace = Path("/proc/self/ns/pid")
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    if not (namespace.exists() and boot.exists()):
-        return socket.gethostname()
-    return f"{socket.gethostname()} {boot.read_text().strip()} {namespace.stat().st_ino}"
+    with suppress(OSError):  # only Linux has these, and a sandbox may hide them
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"
+    return socket.gethostname()

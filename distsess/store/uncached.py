@@ -23,8 +23,8 @@ class UncachedFile(io.BufferedRandom):
     def __init__(self, path: Path) -> None:
         self._direct: int | None = None
         super().__init__(io.FileIO(path, "w+"))
-        if _is_on_a_local_disk(path):
-            with suppress(OSError):
+        with suppress(OSError):  # a container may not let us ask, or a file system may refuse
+            if _is_on_a_local_disk(path):
                 self._direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
         memory = np.empty(_BYTES_AT_ONCE + _PAGE, np.uint8)
         self._aligned = memory[-memory.ctypes.data % _PAGE :][:_BYTES_AT_ONCE]
