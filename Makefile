@@ -9,20 +9,6 @@ TIMED := tests/launch/test_signals.py tests/tracking/test_outages.py \
 	tests/tracking/test_tracked_runs.py
 # These keep at most the other core busy.
 ON_ONE_CORE := tests/store tests/test_limits.py
-# These pass on each version of Ray that pyproject.toml allows.
-ON_EACH_RAY := tests/launch/test_ray_internals.py \
-	tests/deploy/test_packages.py tests/deploy/test_variables.py \
-	$(addprefix tests/launch/test_embedded_ray.py::test_, \
-		it_stays_on_loopback_behind_a_token_and_dies_with_its_driver \
-		a_worker_that_dies_as_it_starts_does_not_end_the_run \
-		a_run_outlives_each_worker_calls_nothing_outside_and_leaves_nothing) \
-	$(addprefix tests/launch/test_nodes.py::test_, \
-		a_cluster_of_another_version_is_refused_with_both_versions \
-		a_run_outlives_its_nodes_and_ends_with_the_same_weights) \
-	$(addprefix tests/deploy/test_submit.py::test_, \
-		a_submitted_run_saves_on_ctrl_c_and_a_manifests_entrypoint_finishes_it \
-		a_manifests_job_is_stopped_by_bad_input_since_kuberay_would_retry_a_failed_one \
-		packages_and_variables_reach_the_driver_and_every_worker)
 
 .PHONY: demo test test-quick test-slow test-namespaces test-loopback test-timed test-store test-long \
 	lint tools docs gpu-check test-ray fuzz image image-check
@@ -61,7 +47,7 @@ test-long: .venv/installed-dev
 # As in `make test-ray RAY=2.59.0`.
 test-ray: build/ray-$(RAY)/installed
 	$(<D)/bin/ray --version
-	$(<D)/bin/python -m pytest --quiet --durations=8 $(ON_EACH_RAY)
+	$(<D)/bin/python -m pytest --quiet --durations=8 -m each_ray
 
 # Ten minutes for each parser, or as in `make --jobs=2 fuzz OPTIONS="--seconds 60"`.
 fuzz: $(addprefix fuzz-,cntk_text cntk_binary libsvm dssm durations run_folder pods)

@@ -19,6 +19,8 @@ from distsess.launch.remote import pack, unpack
 from distsess.tasks.registry import import_object
 from tests.deploy.wheels import write_wheel
 
+pytestmark = pytest.mark.each_ray
+
 TOKEN = "hunter2Qx7Lm9Zp4Rt8Vw3Ys6Bn1Kd5"
 
 

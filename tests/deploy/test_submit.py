@@ -61,6 +61,7 @@ def error_lines(result):
 
 @pytest.mark.cluster
 @pytest.mark.timeout(900)
+@pytest.mark.each_ray
 def test_one_run_goes_from_torchrun_to_submit_to_a_manifests_entrypoint(cluster, tmp_path):
     uri = f"sqlite:///{tmp_path}/tracked.db"
     project = Project(tmp_path, cluster={"workers": 2}, tracking={"uri": uri, "every": "1 updates"})
@@ -175,6 +176,7 @@ class Needy(Paced):
 @pytest.mark.cluster
 @pytest.mark.timeout(900)
 @pytest.mark.long
+@pytest.mark.each_ray
 def test_packages_and_variables_reach_the_driver_and_every_worker(cluster, project, tmp_path):
     laptop, here = cluster.laptop, {"cwd": project.folder}
     project.hurry()
@@ -207,6 +209,7 @@ def test_a_package_that_cannot_be_installed_is_explained_in_pips_words(cluster, 
 
 
 @pytest.mark.cluster
+@pytest.mark.each_ray
 def test_a_manifests_job_is_stopped_by_bad_input_since_kuberay_would_retry_a_failed_one(cluster):
     made = job(config(run_dir=str(cluster.root / "run"), task={"name": "absent:Task"}))
     log = cluster.laptop.run("bash", "-ec", operators_script(made, cluster.dashboard)).stdout

@@ -10,6 +10,8 @@ from ray._private.utils import update_envs
 from distsess.deploy.variables import job_variables
 from distsess.errors import InputError
 
+pytestmark = pytest.mark.each_ray
+
 TOKEN = "hunter2Qx7Lm9Zp4Rt8Vw3Ys6Bn1Kd5"
 
 

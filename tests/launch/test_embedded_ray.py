@@ -33,6 +33,7 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+@pytest.mark.each_ray
 def test_it_stays_on_loopback_behind_a_token_and_dies_with_its_driver(tmp_path):
     (tmp_path / "pause").write_text("0.2")
     (home := tmp_path / "home").mkdir()
@@ -97,6 +98,7 @@ def pids_by_update(folder):
     return {at: {*[pid for update, pid in steps if update == at][:2]} for at, _ in steps}
 
 
+@pytest.mark.each_ray
 def test_a_run_outlives_each_worker_calls_nothing_outside_and_leaves_nothing(tmp_path, isolated):
     mark = uuid.uuid4().hex
     rarely = {"checkpoint": {"every": "1000 updates"}}
@@ -172,6 +174,7 @@ sys.addaudithook(die)
 
 
 @pytest.mark.skipif(Version(version("ray")) >= Version("2.61"), reason="Ray sees to this itself")
+@pytest.mark.each_ray
 def test_a_worker_that_dies_as_it_starts_does_not_end_the_run(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(DIES_ONCE_AS_IT_IS_HANDED_ITS_FUNCTION)
     paths = {"PYTHONPATH": f"{ROOT}:{tmp_path}"}

@@ -59,6 +59,7 @@ connect(types.SimpleNamespace(address=sys.argv[1], verbose=False))
 """
 
 
+@pytest.mark.each_ray
 def test_a_cluster_of_another_version_is_refused_with_both_versions(cluster):
     result = cluster.head.run(sys.executable, "-c", JOIN_AS_ANOTHER_VERSION, cluster.address)
     python = platform.python_version()
@@ -128,6 +129,7 @@ class Run:
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.each_ray
 def test_a_run_outlives_its_nodes_and_ends_with_the_same_weights(cluster, tmp_path):
     # Just enough restarts, if workers that go together cost one and a preemption costs none.
     settings = {"workers": [1, 3], "address": cluster.address, "max_restarts": 3}

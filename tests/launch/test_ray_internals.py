@@ -19,6 +19,8 @@ from distsess.launch.ray import cluster, driver, internals, training
 from tests.support.outside import ROOT
 from tests.support.toy import train
 
+pytestmark = pytest.mark.each_ray
+
 PUBLIC = {
     "ray",
     "ray.exceptions",
