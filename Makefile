@@ -109,4 +109,5 @@ build/ray-%/installed: .venv/installed-dev
 	$(BIN)/python -m venv --without-pip $(@D)
 	echo $(CURDIR)/.venv/lib/*/site-packages >"$$(echo $(@D)/lib/*/site-packages)/shared.pth"
 	$(@D)/bin/python -m pip install --quiet --editable . "ray[train,default]==$*"
+	ln -sf $(CURDIR)/$(BIN)/torchrun $(@D)/bin/
 	@touch $@

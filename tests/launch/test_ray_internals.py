@@ -189,11 +189,11 @@ def test_a_hook_that_ray_no_longer_has_is_an_error():
 
 
 def test_a_range_does_not_grow_into_the_room_of_a_node_that_may_be_dead(monkeypatch):
-    room = {name: {"CPU": 1} for name in ("silent", "survivor", "newcomer")}
     config = ray.train.ScalingConfig(num_workers=(1, 3), elastic_resize_monitor_interval_s=0)
     policy, clock = internals._OnlyGrowing(config), types.SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(policy, "_maybe_send_resource_request", lambda: None)
-    monkeypatch.setattr(policy, "_get_reserved_resources", lambda: room)
+    monkeypatch.setattr(policy, "_get_reserved_resources", lambda: "a shape that varies by version")
+    monkeypatch.setattr(policy, "_count_possible_workers", lambda _: 3)  # silent, survivor and new
     monkeypatch.setattr(internals, "time", clock)
 
     def size_at(seconds, kind):
