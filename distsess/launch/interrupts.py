@@ -27,7 +27,11 @@ ECHO_SECONDS = 1.0
 """A SIGTERM this soon after the first is the same one, sent to the process and to its group."""
 _INSISTED_SECONDS = 2.0
 _UNWATCHED_SECONDS = 600.0
-_BETWEEN_PRODS = 0.5
+_PRODS, _BETWEEN_PRODS = 4, 0.5
+"""The signal to give up is repeated, since one that comes just before a blocking call is not heard.
+
+The repeats end, since native code may start its own timeout anew at each.
+"""
 
 
 class Abandoned(KeyboardInterrupt):
@@ -59,7 +63,7 @@ class Interrupts:
         self._pressed = self._raise_now = False
         self._given_up: tuple[float, Pulse] | None = None
         self._asked_at = self._terminated_at = self._prodded_at = 0.0
-        self._sigterms = 0
+        self._sigterms = self._prods = 0
         self._watched: tuple[Callable[[], Pulse], ClusterConfig] | None = None
         self._unwatched_since = time.monotonic()
         self._bell: socket.socket | None = None
@@ -151,8 +155,7 @@ class Interrupts:
             return left if self._sigterms else after_a_sigterm
         if not self._given_up:
             self._given_up, self._raise_now = (now, pulse), True
-        # Until it is heard, since a signal that comes just before a blocking call does not end it.
-        if self._raise_now and now - self._prodded_at > _BETWEEN_PRODS:
-            self._prodded_at = now
+        if self._raise_now and self._prods < _PRODS and now - self._prodded_at > _BETWEEN_PRODS:
+            self._prods, self._prodded_at = self._prods + 1, now
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         return max(left, self._given_up[0] - now)

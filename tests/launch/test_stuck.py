@@ -223,6 +223,20 @@ def test_giving_up_wakes_a_thread_that_was_just_going_to_sleep(monkeypatch):
     assert sent[0] + 0.4 < sent[1] <= sent[-1] < woken < sent[0] + 10
 
 
+def test_giving_up_stops_signalling_so_that_native_code_can_time_out(monkeypatch):
+    monkeypatch.setattr(interrupts, "_BETWEEN_PRODS", 0)
+    sent, run = [], Interrupts()
+    monkeypatch.setattr(signal, "pthread_kill", lambda *_: sent.append(1))  # so none is heard
+    with (
+        run.from_signals(),
+        run.watching(lambda: Pulse(idle=1), ClusterConfig(timeout="0.1 seconds")),
+    ):
+        run.ask("distsess stop")
+        wait_until(lambda: len(sent) >= 4)
+        time.sleep(0.8)
+    assert len(sent) == 4
+
+
 def test_sigterm_waits_for_a_slow_save_and_for_a_step_like_earlier_ones(tmp_path, monkeypatch):
     class Plodding(Toy):
         steps = 0
