@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from distsess.feed.seeding import seed_generators
 from distsess.launch.in_process import InProcess
 from distsess.planning.prepare import prepare
 from distsess.session import run
+from distsess.store.folder import Folder
+from distsess.store.lease import read_holder
 from distsess.store.record import read_run
 from distsess.tracking.console import Console
 from tests.support.toy import Toy, contents, essence, rows, settings, train
@@ -329,6 +332,10 @@ def test_a_container_that_forbids_the_kernels_folders_gives_the_same_run(tmp_pat
     monkeypatch.setattr(os, "stat", forbidding(os.stat))
     monkeypatch.setattr(io, "open", forbidding(io.open))
     assert essence(train(tmp_path / "run", stop={"max_updates": 2})) == expected
+    # Another container with this host name must not judge the holder by its own process ids.
+    namespace = Path("/proc/self/ns/pid")
+    machine = read_holder(Folder(str(tmp_path / "run"))).machine
+    assert not namespace.exists() or machine.endswith(f" {namespace.stat().st_ino}")
 
 
 def test_the_callers_random_numbers_are_left_alone(tmp_path):

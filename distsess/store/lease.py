@@ -355,7 +355,9 @@ def _birth_of(pid: int) -> str | None:
 
 def _this_machine() -> str:
     """Equal only where process ids mean the same: containers may share a host name."""
-    with suppress(OSError):  # only Linux has these, and a sandbox may hide them
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"
-    return socket.gethostname()
+    marks = [socket.gethostname()]
+    with suppress(OSError):  # only Linux has these two, and a sandbox may hide either
+        marks.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    with suppress(OSError):
+        marks.append(str(Path("/proc/self/ns/pid").stat().st_ino))
+    return " ".join(marks)
