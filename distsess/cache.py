@@ -32,11 +32,14 @@ _in_use: set[Path] = set()
 
 
 class UnwritableError(InputError):
-    """The cache is read-only or full."""
+    """The cache is read-only or full, or has no place."""
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("DISTSESS_CACHE") or Path.home() / ".cache" / "distsess")
+    try:
+        return Path(os.environ.get("DISTSESS_CACHE") or Path.home() / ".cache" / "distsess")
+    except RuntimeError:
+        raise UnwritableError("this user has no home for the cache; set DISTSESS_CACHE") from None
 
 
 def name_of(key: Any) -> str:

@@ -59,6 +59,14 @@ def test_a_cache_that_cannot_be_written_names_its_variable(tmp_path, monkeypatch
         cached_sequences(path, "x", lambda _: [[1, 2]])
 
 
+def test_a_user_without_a_home_is_told_of_the_caches_variable(tmp_path, monkeypatch):
+    monkeypatch.delenv("DISTSESS_CACHE")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("os.getuid", lambda: 1_234_567_890)  # as a container's may be
+    with pytest.raises(InputError, match="no home for the cache; set DISTSESS_CACHE"):
+        cached_sequences(write(tmp_path / "a.txt", ["a"]), "x", lambda _: [[1, 2]])
+
+
 @pytest.mark.slow
 def test_a_large_corpus_is_neither_held_nor_pickled(numbered):
     tracemalloc.start()
