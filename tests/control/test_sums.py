@@ -17,4 +17,8 @@ def test_sums_are_rounded_once_so_their_order_cannot_matter(totals):
 
 @pytest.mark.filterwarnings("error")
 def test_the_mean_of_a_loss_with_a_gradient_is_a_plain_number():
-    assert Sum(torch.tensor(3.0, requires_grad=True), torch.tensor(2)).mean == 1.5
+    torch.set_warn_always(True)  # or an earlier test may have used the warning up
+    try:
+        assert Sum(torch.tensor(3.0, requires_grad=True), torch.tensor(2)).mean == 1.5
+    finally:
+        torch.set_warn_always(False)
