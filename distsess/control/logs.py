@@ -15,6 +15,7 @@ from datetime import date
 from typing import Any
 
 from distsess.control.events import Event, Log, Logged, LogKind
+from distsess.control.sums import unwrapped
 from distsess.errors import InputError, shortened
 
 MAX_NAME = 100
@@ -53,7 +54,7 @@ def _check_name(name: object) -> None:
 
 
 def _content(value: Any) -> tuple[LogKind, Any]:
-    value = _unwrapped(value)
+    value = unwrapped(value)
     if isinstance(value, numbers.Real):
         try:
             return "number", float(value)
@@ -77,11 +78,6 @@ def _check_size(what: str, size: int) -> None:
 def _is(value: object, path: str) -> bool:
     module, _, name = path.rpartition(".")
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _unwrapped(value: Any) -> Any:
-    """A scalar of NumPy or torch as Python's own."""
-    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
 
 
 def _text(value: str) -> str:

@@ -19,11 +19,16 @@ class Sum:
     @property
     def mean(self) -> float:
         """`total / count`, or NaN if the count is zero."""
-        total = self.total.item() if hasattr(self.total, "item") else self.total  # float() may warn
+        total = unwrapped(self.total)  # float() warns of a gradient
         return float(total) / float(self.count) if self.count else math.nan
 
 
 Sums = dict[str, Sum]
+
+
+def unwrapped(value: Any) -> Any:
+    """A scalar of NumPy or torch as Python's own."""
+    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
 
 
 def added(parts: Iterable[Mapping[str, Sum]]) -> Sums:
