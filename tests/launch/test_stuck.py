@@ -14,7 +14,7 @@ import torch
 
 import distsess as ds
 from distsess.config.keys import ClusterConfig
-from distsess.launch import backstop, interrupts, watchdog
+from distsess.launch import interrupts, watchdog
 from distsess.launch.interrupts import Interrupts, patience
 from distsess.launch.watchdog import Pacer, Pulse, Pulses
 from distsess.store import pieces, writer
@@ -31,12 +31,6 @@ pytestmark = pytest.mark.cluster
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(autouse=True)
-def _time_to_unwind(monkeypatch):
-    """The backstop would end pytest itself, so a stalled machine must not set it off."""
-    monkeypatch.setattr(backstop, "UNWINDING_SECONDS", 60)
 
 
 @pytest.fixture(scope="module")
