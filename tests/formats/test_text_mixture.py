@@ -63,8 +63,11 @@ def test_a_user_without_a_home_is_told_of_the_caches_variable(tmp_path, monkeypa
     monkeypatch.delenv("DISTSESS_CACHE")
     monkeypatch.delenv("HOME", raising=False)
     monkeypatch.setattr("os.getuid", lambda: 1_234_567_890)  # as a container's may be
+    path = write(tmp_path / "a.txt", ["a"])
     with pytest.raises(InputError, match="no home for the cache; set DISTSESS_CACHE"):
-        cached_sequences(write(tmp_path / "a.txt", ["a"]), "x", lambda _: [[1, 2]])
+        cached_sequences(path, "x", lambda _: [[1, 2]])
+    monkeypatch.setenv("DISTSESS_CACHE", str(tmp_path / "cache"))
+    assert cached_sequences(path, "x", lambda _: [[1, 2]])[0].tolist() == [1, 2]
 
 
 @pytest.mark.slow
